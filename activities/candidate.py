@@ -1,0 +1,136 @@
+"""Judges the cluster that is to take the traffic, by its pods and by what Ray Serve says."""
+
+import time
+
+from changeover import names
+from changeover.activities import helper
+from changeover.activities.kube import ApiError
+from changeover.activities.ray import Ray, RayError
+from changeover.activities.specs import Specs, Superseded
+from changeover.activities.step import Context
+from changeover.activities.view import View
+from changeover.errors import Failed
+from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.objects import Obj, condition, dig, label, name
+from changeover.plans import serve
+from changeover.plans.guard import guarded
+from changeover.records import Pin
+from changeover.redaction import redact
+from changeover.words import some
+
+UNDEPLOYED_SECONDS = 30.0
+"""KubeRay only logs a configuration that Ray rejects. After this long we send it ourselves, to learn that."""
+
+
+class Candidate:
+    """The cluster that is to take the traffic, and what it still lacks."""
+
+    def __init__(self, ctx: Context, specs: Specs | None) -> None:
+        self.ctx, self.roll, self.specs = ctx, ctx.op.roll, specs
+        self.serving: list[Obj] = []
+        self._ray: Ray | None = None
+        self._reached = self._deployed = float("-inf")
+
+    @classmethod
+    async def load(cls, ctx: Context) -> "Candidate":
+        return cls(ctx, await Specs.load(ctx) if ctx.op.roll.ours else None)
+
+    async def look(self, view: View) -> Snapshot:
+        """Raises Superseded if the rollout is no longer the one that we began."""
+        s = await self.ctx.look(view)
+        if self.specs:
+            self.specs.check(s.target)
+            if s.target["spec"] == self.specs.before:
+                raise Superseded("someone put the old spec back")
+        elif not guarded(s.target):
+            raise Superseded(f"its {names.GUARD} label was removed")
+        in_use = (rayservice.pending(s.target), rayservice.active(s.target))
+        if self.roll.new and self.roll.new.name not in in_use:
+            raise Superseded(f"KubeRay has given {self.roll.new.name} up")
+        if condition(s.target, "Ready").get("reason") == "ValidationFailed":
+            raise Failed(f"KubeRay rejects the spec: {redact(condition(s.target, 'Ready')['message'], s.target)}")
+        return s
+
+    async def behind_gate(self, view: View) -> str | None:
+        s = await self.look(view)
+        if not self.roll.new and (waiting := await self._pin(s)):
+            return waiting
+        assert self.roll.new
+        if rayservice.active(s.target) == self.roll.new.name:
+            return None  # the guard came too late, and KubeRay has switched
+        try:
+            return await self._warm(s, self.roll.new)
+        except ApiError as error:
+            return f"cannot ask Ray yet: {error}"
+
+    async def _pin(self, s: Snapshot) -> str | None:
+        pending = rayservice.pending(s.target)
+        if not pending and rayservice.observed(s.target):
+            raise Failed("KubeRay made no new cluster: it has just been upgraded, or zero-downtime upgrades are off")
+        if not (cluster := next((c for c in s.parts if name(c) == pending), None)):
+            return "waiting for KubeRay to make the new cluster"
+        self.roll.new = Pin.of(cluster)
+        await self.ctx.write_down()
+        return None
+
+    async def _warm(self, s: Snapshot, cluster: Pin) -> str | None:
+        if waiting := await self._connect(s, cluster):
+            return waiting
+        assert self._ray
+        status, config = (
+            await self._ray.serve(),
+            serve.gated(serve.config(serve.without_gate(s.target["spec"]))),
+        )
+        if not status["applications"]:
+            if time.monotonic() - self._reached > UNDEPLOYED_SECONDS:
+                await self.deploy(config)
+            return "waiting for KubeRay to deploy the applications"
+        old = await helper.reach(self.ctx, self.roll.old) if serve.autoscaled(status) else None
+        targets = serve.warm_targets(await old.serve() if old else {}, status)
+        low = any(serve.least(status, key) < wanted for key, wanted in targets.items())
+        if names.GATE not in status["applications"] or (low and time.monotonic() - self._deployed > 5):
+            await self.deploy(serve.warmed(config, status, targets))
+            return "shutting the gate, and warming up"
+        have = {key: len(serve.replicas(serve.deployments(status)[key])) for key in targets}
+        cold = (f"warming {'/'.join(k)} up: {have[k]} of {n} replicas" for k, n in targets.items() if have[k] < n)
+        return self.unready(s, cluster, status) or some(cold) or None
+
+    async def _connect(self, s: Snapshot, cluster: Pin) -> str | None:
+        head = ray.head(s.pods, cluster.name)
+        if not head or not pods.ready(head):
+            return pods.why_not_ready(head) if head else f"{cluster.name} has no head pod yet"
+        if not self._ray or name(self._ray.head) != name(head):
+            self._ray, self._reached = await Ray.connect(self.ctx.kube, head), time.monotonic()
+        return None
+
+    async def status(self, s: Snapshot, cluster: Pin) -> Obj:
+        if waiting := await self._connect(s, cluster):
+            raise ApiError(503, waiting)
+        assert self._ray
+        return await self._ray.serve()
+
+    async def deploy(self, config: Obj) -> None:
+        assert self._ray
+        self._deployed = time.monotonic()
+        try:
+            await self._ray.deploy(config)
+        except RayError as error:
+            if error.status == 400:
+                raise Failed("Ray rejects serveConfigV2; check it with `serve build` or `serve deploy`") from None
+            raise
+
+    def unready(self, s: Snapshot, cluster: Pin, status: Obj) -> str | None:
+        """Every pod that hosts a replica must be ready. A worker with none never is, so it does not count."""
+        if failed := serve.in_status(status, "DEPLOY_FAILED"):
+            raise Failed(redact(some(failed), s.target))
+        own = [pod for pod in s.pods if label(pod, ray.CLUSTER) == cluster.name]
+        if starting := serve.in_status(status, "NOT_STARTED", "DEPLOYING", "UNHEALTHY", "DELETING"):
+            pending = [pods.why_not_ready(p) for p in own if pods.unscheduled(p) or pods.waiting_reason(p)]
+            return redact(some([*pending, *starting]), s.target)
+        hosting = [pod for pod in own if dig(pod, "status", "podIP") in serve.hosts(status)]
+        if waiting := some(pods.why_not_ready(pod) for pod in hosting if not pods.ready(pod)):
+            return waiting
+        excluded = ray.head(own, cluster.name) if s.target["spec"].get("excludeHeadPodFromServeSvc") else None
+        self.serving = [pod for pod in own if pods.ready(pod) and pod is not excluded]
+        self.roll.enough = max(1, sum(pod is not excluded for pod in hosting))
+        return None if self.serving else "no new pod can take traffic yet"

@@ -1,0 +1,89 @@
+"""The two holds that we put on other people's objects, and the teardown that rests on the first."""
+
+import asyncio
+from collections.abc import Awaitable, Iterable
+
+from changeover import names
+from changeover.activities.kube import Kube
+from changeover.activities.step import Context
+from changeover.activities.view import View
+from changeover.kinds import pods, ray
+from changeover.objects import Obj, Query, controller, deleting, finalizers, label, query, uid
+from changeover.records import Pin
+from changeover.words import count, some
+
+SHORT_GRACE = 1  # never 0, which would hide pods that still run
+
+
+async def keep(ctx: Context, pin: Pin, seen: Obj | None = None) -> Obj | None:
+    """With our finalizer on it, a deleted owner is ignored by its operator and its pods are left to us."""
+
+    def change(obj: Obj) -> Obj | None:
+        if names.HOLD in finalizers(obj) or deleting(obj):
+            return None
+        return {"metadata": {"finalizers": [*finalizers(obj), names.HOLD], "labels": {names.HOLD: ctx.op.uid}}}
+
+    return await ctx.kube.edit(ctx.op.query(pin), pin.uid, change, seen)
+
+
+async def hide(ctx: Context, cluster: Pin) -> None:
+    """Without its origin label, a RayService's cluster is never seen by KubeRay's deletion timer."""
+    labels = {"metadata": {"labels": {ray.ORIGIN: None, names.HOLD: ctx.op.uid}}}
+    await ctx.kube.edit(ctx.op.query(cluster), cluster.uid, lambda obj: labels if label(obj, ray.ORIGIN) else None)
+
+
+async def let_go(kube: Kube, where: Query, pinned: str, seen: Obj | None = None) -> None:
+    """Takes every hold of ours off. A live cluster keeps the guard's finalizer."""
+
+    def change(obj: Obj) -> Obj | None:
+        ours = (names.HOLD, names.GUARD) if deleting(obj) else (names.HOLD,)
+        rest = [finalizer for finalizer in finalizers(obj) if finalizer not in ours]
+        if rest == finalizers(obj) and not label(obj, names.HOLD):
+            return None
+        origin = {ray.ORIGIN: controller(obj)["name"]} if controller(obj).get("kind") == "RayService" else {}
+        return {"metadata": {"finalizers": rest, "labels": {names.HOLD: None, **origin}}}
+
+    await kube.edit(where, pinned, change, seen)
+
+
+async def in_batches(calls: Iterable[Awaitable[object]], size: int = 16) -> None:
+    limit = asyncio.Semaphore(size)
+
+    async def limited(call: Awaitable[object]) -> None:
+        async with limit:
+            await call
+
+    for outcome in await asyncio.gather(*map(limited, calls), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
+
+
+async def hurry(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:
+    """Deletes these owners' pods. Only a pod's first delete sets its grace, so we must be first."""
+    groups = {uid(o): ray.groups(o["spec"]) if o["kind"] == "RayCluster" else {} for o in owners}
+
+    async def delete(pod: Obj) -> None:
+        group = groups[controller(pod)["uid"]].get(label(pod, "ray.io/group"))
+        own = pods.needs_its_grace(pod) or (group and "terminationGracePeriodSeconds" in group["template"]["spec"])
+        await kube.delete(query(pod), uid(pod), gracePeriodSeconds=pods.grace(pod) if own else SHORT_GRACE)
+
+    await in_batches(delete(pod) for pod in listed if controller(pod).get("uid") in groups and not deleting(pod))
+
+
+def left_over(listed: list[Obj]) -> str | None:
+    return f"waiting for {count(len(listed), 'pod')} to go: {some(map(pods.why_not_gone, listed))}" if listed else None
+
+
+async def empty(ctx: Context, pins: list[Pin], selectors: list[str]) -> None:
+    """Deletes held owners and then their pods, and returns when no pod is left. The holds stay on."""
+    owners = [obj for obj in await asyncio.gather(*(keep(ctx, pin) for pin in pins)) if obj]
+    await in_batches(ctx.kube.delete(query(obj), uid(obj)) for obj in owners if not deleting(obj))
+    hurried: set[str] = set()
+
+    async def gone(view: View) -> str | None:
+        listed = [p for labels in selectors for p in await view.list(Query("Pod", ctx.op.namespace, labels=labels))]
+        await hurry(ctx.kube, owners, [pod for pod in listed if uid(pod) not in hurried])
+        hurried.update(map(uid, listed))
+        return left_over(listed)
+
+    await ctx.until(gone)

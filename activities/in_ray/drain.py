@@ -1,0 +1,93 @@
+"""Moves keep-alive clients off Serve's proxies, and counts the connections that are left."""
+
+import gc
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import ray
+
+CLOSE = (b"connection", b"close")
+IDLE_SECONDS = 1.0
+
+
+def servers(proxy: Any) -> list[Any]:
+    import uvicorn
+
+    if not hasattr(proxy, "changeover_servers"):
+        proxy.changeover_servers = [o for o in gc.get_objects() if type(o) is uvicorn.Server]
+    return list(proxy.changeover_servers)
+
+
+def set_header(proxy: Any, wanted: bool) -> None:
+    for server in servers(proxy):
+        # Open connections hold a reference to one of these lists, so each is changed in place.
+        for headers in (server.config.encoded_headers, server.server_state.default_headers):
+            headers[:] = [header for header in headers if header != CLOSE] + [CLOSE] * wanted
+
+
+def close_if_idle(connection: Any) -> None:
+    cycle: Any = getattr(connection, "cycle", False)  # a websocket has none, and is never idle
+    if cycle is False or (cycle and not cycle.response_complete):
+        return
+    seen, since = getattr(connection, "changeover_idle", (False, 0.0))
+    if seen is not cycle:
+        connection.changeover_idle = (cycle, time.monotonic())
+    elif time.monotonic() - since > IDLE_SECONDS:
+        connection.shutdown()  # sends what is still buffered first
+
+
+def open_sockets(ports: list[int]) -> int:
+    """Connections to these ports that can still carry a request, or have a response left to send."""
+    found = 0
+    for table in ("/proc/net/tcp", "/proc/net/tcp6"):
+        try:
+            with open(table) as lines:
+                rows = [line.split() for line in lines][1:]
+        except FileNotFoundError:  # no IPv6
+            continue
+        for _, local, _, state, queues, *_ in rows:
+            listening, is_open = state == "0A", state in ("01", "03", "08")
+            unsent = int(queues.partition(":")[0], 16) > 1  # a FIN counts as one byte
+            found += int(local.rpartition(":")[2], 16) in ports and not listening and (is_open or unsent)
+    return found
+
+
+def shed(proxy: Any, ports: list[int]) -> int:
+    set_header(proxy, True)
+    for server in servers(proxy):
+        for connection in list(server.server_state.connections):
+            connection.loop.call_soon_threadsafe(close_if_idle, connection)
+    return open_sockets(ports)
+
+
+class Drain:
+    def __init__(self, ports: list[int]) -> None:
+        self.ports = ports
+
+    def each_proxy(self, function: Any, *args: Any) -> list[Any]:
+        named = [a for a in ray.util.list_named_actors(all_namespaces=True) if "SERVE_PROXY_ACTOR" in a["name"]]
+        proxies = [ray.get_actor(actor["name"], actor["namespace"]) for actor in named]
+        return list(ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5))
+
+    def survey(self) -> dict[str, Any]:
+        return {"proxies": len(self.each_proxy(lambda proxy: len(servers(proxy))))}
+
+    def act(self) -> Iterator[dict[str, Any]]:
+        busy_at = time.monotonic()
+        while True:
+            try:
+                counts = self.each_proxy(shed, self.ports)
+            except (ray.exceptions.RayError, ValueError):
+                counts = []
+            if not counts or any(counts):  # unknown is never quiet
+                busy_at = time.monotonic()
+            yield {
+                "open": sum(counts) if counts else None,
+                "quiet": time.monotonic() - busy_at,
+                "at": time.time(),
+            }
+            time.sleep(0.2)
+
+    def undo(self) -> None:
+        self.each_proxy(set_header, False)

@@ -1,0 +1,264 @@
+"""The Kubernetes API, on plain dictionaries. Every write, to Kubernetes or to Ray, goes through `Kube.write`."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from typing import Any, NamedTuple, Self
+
+import aiohttp
+from yarl import URL
+
+from changeover import kubeconfig, names
+from changeover.activities.login import Login, log_in
+from changeover.errors import Refused
+from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, uid
+from changeover.redaction import redact
+
+TIMEOUT = 15.0
+WATCH_SECONDS = 30
+LOGIN_SECONDS = 600
+
+
+class ApiError(Exception):
+    """The API server refused, or could not be reached (status 0)."""
+
+    def __init__(self, status: int, message: str, retry_after: float = 0) -> None:
+        super().__init__(message)
+        self.status, self.retry_after = status, retry_after
+
+    @property
+    def transient(self) -> bool:
+        return self.status in (0, 409, 410, 429) or self.status >= 500
+
+
+class Call(NamedTuple):
+    method: str
+    path: str
+    """Already URL-encoded."""
+    body: Any = None
+    params: dict[str, str] | None = None
+    headers: dict[str, str] | None = None
+    timeout: float = TIMEOUT
+
+
+class Reply(NamedTuple):
+    status: int
+    body: bytes
+
+    def json(self) -> Any:
+        return json.loads(self.body)
+
+
+class Kube:
+    def __init__(self, cluster: kubeconfig.Cluster, namespaces: Sequence[str] = (), aliases: Sequence[str] = ()):
+        self.cluster, self.namespaces, self.aliases = cluster, tuple(namespaces), tuple(aliases)
+        self.visited = {cluster.namespace}
+        self._groups: dict[str, str] = {}
+        self._discovered = self._logged_in = float("-inf")
+        self._lock = asyncio.Lock()
+
+    async def __aenter__(self) -> Self:
+        self._login = await self._log_in()
+        connector = aiohttp.TCPConnector(limit=0)
+        self._session = aiohttp.ClientSession(
+            connector=connector, trust_env=True, read_bufsize=4 << 20, cookie_jar=aiohttp.DummyCookieJar()
+        )
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._session.close()
+
+    def admit(self, namespace: str, fingerprint: str | None = None) -> None:
+        """Refuses a request that is not this worker's to serve."""
+        if self.namespaces and namespace not in self.namespaces:
+            raise Refused(f"this worker serves only the namespaces {', '.join(self.namespaces)}")
+        if fingerprint not in (None, self.cluster.fingerprint, *self.aliases):
+            raise Refused(
+                "the worker serves another cluster than your kube context names. If they are one cluster "
+                f"behind a proxy, start the worker with --cluster-alias {fingerprint}"
+            )
+        self.visited.add(namespace)
+
+    async def get(self, where: Query, pinned: str | None = None) -> Obj | None:
+        """None if there is no such object, or if the one of that name has another UID."""
+        try:
+            obj: Obj = (await self.read(Call("GET", await self.path(where)))).json()
+        except ApiError as error:
+            if error.status == 404:
+                return None
+            raise
+        return obj if pinned in (None, uid(obj)) else None
+
+    async def list(self, where: Query) -> list[Obj]:
+        return [*(await self.listing(where))[0]]
+
+    async def listing(self, where: Query) -> tuple[Any, str]:
+        """The objects, and the version to watch from. A kind that is not installed has none."""
+        if not (path := await self.path(where._replace(name=""))):
+            return [], ""
+        params = _selector(where)
+        try:
+            # A live list of pods reads the whole namespace from etcd. The API server's cache is believed
+            # when it says that there are pods, and never when it says that there are none.
+            for cache in [{"resourceVersion": "0"}] * (where.kind == "Pod") + [{}]:
+                found = (await self.read(Call("GET", path, params=params | cache, timeout=60))).json()
+                if found["items"]:
+                    break
+        except ApiError as error:
+            if error.status == 404:
+                return [], ""
+            raise
+        kind = {"kind": where.kind, "apiVersion": found["apiVersion"]}
+        return [kind | item for item in found["items"]], found["metadata"]["resourceVersion"]
+
+    async def watch(self, where: Query, version: str) -> AsyncIterator[tuple[str, Obj]]:
+        """Ends within a minute, even if the connection has gone silent."""
+        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
+        params |= _selector(where)
+        path = await self.path(where._replace(name=""))
+        async with self._open(Call("GET", path, params=params, timeout=WATCH_SECONDS + 5)) as response:
+            if response.status != 200:
+                raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
+            async for line in response.content:
+                event = json.loads(line)
+                if event["type"] == "ERROR":
+                    return
+                yield event["type"], event["object"]
+
+    async def create(self, obj: Obj) -> Obj:
+        where = Query(obj["kind"], obj["metadata"].get("namespace", ""))
+        path = await self.path(where)
+        body = {"apiVersion": await self._version(where.kind)} | obj
+        return dict((await self.write(Call("POST", path, body, {"fieldManager": names.MANAGER}))).json())
+
+    async def patch(self, patch: Patch, *, dry_run: bool = False) -> Obj:
+        guard = {key: patch.obj["metadata"][key] for key in ("uid", "resourceVersion")}
+        body = patch.body | {"metadata": patch.body.get("metadata", {}) | guard}
+        return await self.send_patch(patch.obj, body, status=patch.status, dry_run=dry_run)
+
+    async def send_patch(self, obj: Obj, body: Any, *, status: bool = False, dry_run: bool = False) -> Obj:
+        """A merge patch, or a JSON patch if it is a list, with only the guards that it holds itself."""
+        style = "json-patch" if isinstance(body, list) else "merge-patch"
+        params = {"fieldManager": names.MANAGER, "fieldValidation": "Strict"} | ({"dryRun": "All"} if dry_run else {})
+        path = await self.path(query(obj)) + "/status" * status
+        call = Call("PATCH", path, body, params, {"Content-Type": f"application/{style}+json"})
+        try:
+            return dict((await (self.read if dry_run else self.write)(call)).json())
+        except ApiError as error:
+            # An object that was deleted since it was read is a conflict like any other.
+            code = 409 if error.status == 404 else error.status
+            raise ApiError(code, redact(str(error), obj), error.retry_after) from None
+
+    async def edit(
+        self, where: Query, pinned: str | None, change: Callable[[Obj], Obj | None], seen: Obj | None = None
+    ) -> Obj | None:
+        """Reads, decides and patches, again on each conflict. Returns None if the object is gone."""
+        for _ in range(10):
+            obj = seen or await self.get(where, pinned)
+            if not obj or not (body := change(obj)):
+                return obj
+            try:
+                return await self.patch(Patch(obj, body, status="status" in body))
+            except ApiError as error:
+                if error.status != 409:
+                    raise
+            seen = None
+        raise ApiError(409, f"{where.kind.lower()}/{where.name} keeps changing")
+
+    async def delete(self, where: Query, pinned: str, **options: Any) -> None:
+        body = {"preconditions": {"uid": pinned}, "propagationPolicy": "Background", **options}
+        try:
+            await self.write(Call("DELETE", await self.path(where), body))
+        except ApiError as error:
+            if error.status not in (404, 409):  # gone, or the name is now another object's
+                raise
+
+    async def write(self, call: Call) -> Reply:
+        return await self.read(call)
+
+    async def read(self, call: Call) -> Reply:
+        """Raises what the API server refuses. An error status from a pod, through the proxy, is a reply."""
+        async with self._open(call) as response:
+            reply = Reply(response.status, await response.read())
+        status = _status(reply) if reply.status >= 400 else None
+        if status or (reply.status >= 400 and "/proxy/" not in call.path):
+            message = dig(status, "message") or f"{call.method} {call.path}: HTTP {reply.status}"
+            delay = response.headers.get("Retry-After", "")
+            raise ApiError(reply.status, redact(message, call.body), float(delay) if delay.isdigit() else 0)
+        return reply
+
+    async def path(self, where: Query) -> str:
+        if not (version := await self._version(where.kind)):
+            return ""
+        scope = ["namespaces", where.namespace] if where.namespace else []
+        parts = ["api" if version == "v1" else "apis", version, *scope, RESOURCES[where.kind][1], where.name]
+        return "/" + "/".join(filter(None, parts))
+
+    async def groups(self) -> dict[str, str]:
+        """The installed API groups, each with its preferred version."""
+        if time.monotonic() - self._discovered > 10:
+            listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
+            self._groups = {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
+            self._discovered = time.monotonic()
+        return self._groups
+
+    async def _version(self, kind: str) -> str:
+        group = RESOURCES[kind][0]
+        return group if group == "v1" or "/" in group else (await self.groups()).get(group, "")
+
+    async def _log_in(self) -> Login:
+        self._logged_in = time.monotonic()
+        return await log_in(self.cluster)
+
+    async def _renew(self, older_than: float) -> bool:
+        async with self._lock:
+            if time.monotonic() - self._logged_in > older_than:
+                try:
+                    self._login = await self._log_in()
+                except Refused:
+                    return False  # what we hold may still be good, and the server will say if not
+        return True
+
+    @asynccontextmanager
+    async def _open(self, call: Call) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            await self._renew(LOGIN_SECONDS)
+            response = await self._request(call)
+            if response.status == 401 and await self._renew(1):
+                response.release()
+                response = await self._request(call)
+            async with response:
+                yield response
+        except (aiohttp.ClientError, TimeoutError) as error:
+            cause = error.strerror if isinstance(error, OSError) and error.strerror else type(error).__name__
+            raise ApiError(0, f"no answer from {self._login.host}: {cause}") from None
+
+    async def _request(self, call: Call) -> aiohttp.ClientResponse:
+        login, raw = self._login, isinstance(call.body, bytes)
+        return await self._session.request(
+            call.method,
+            URL(login.host + call.path, encoded=True),
+            params=call.params,
+            data=call.body if raw else None,
+            json=None if raw else call.body,
+            headers={"User-Agent": names.MANAGER, **(call.headers or {}), **login.headers},
+            ssl=login.tls,
+            server_hostname=login.server_name,
+            proxy=login.proxy,
+            allow_redirects=False,
+            timeout=aiohttp.ClientTimeout(total=call.timeout),
+        )
+
+
+def _selector(where: Query) -> dict[str, str]:
+    return {"fieldSelector": f"metadata.name={where.name}"} if where.name else {"labelSelector": where.labels}
+
+
+def _status(reply: Reply) -> Obj | None:
+    try:
+        body = reply.json()
+    except ValueError:
+        return None
+    return body if dig(body, "kind") == "Status" else None

@@ -1,0 +1,139 @@
+"""Gathers what a plan needs, and makes it. This only reads, so `--dry-run` calls it too."""
+
+import asyncio
+import json
+from datetime import datetime
+
+from changeover import manifests
+from changeover.activities import secrets
+from changeover.activities.kube import ApiError, Kube
+from changeover.activities.ray import Ray
+from changeover.activities.snapshot import snapshot
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, ray
+from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
+from changeover.plans import rollout
+from changeover.plans.guard import plan_guard
+from changeover.plans.resume import plan_restart, plan_resume
+from changeover.plans.suspend import plan_suspend
+from changeover.records import Plan
+from changeover.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, Suspend
+
+# Routers whose objects we do not read: if one is installed, we cannot tell what points at a Service.
+_OTHER_ROUTERS = (
+    "networking.istio.io",
+    "route.openshift.io",
+    "traefik.io",
+    "traefik.containo.us",
+    "projectcontour.io",
+    "getambassador.io",
+    "elbv2.k8s.aws",
+    "k8s.nginx.org",
+    "gateway.solo.io",
+    "apisix.apache.org",
+    "policy.linkerd.io",
+)
+
+
+async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datetime) -> tuple[Plan, Snapshot]:
+    request = await secrets.unstage(kube, request)
+    s = await snapshot(kube, target, references=type(request) is not Suspend)
+    serves = target["kind"] == "RayService"
+    if isinstance(request, Guard):
+        return plan_guard(s, request, await _exposure(kube, s) if serves else None), s
+    if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
+        rollout.serving_cluster(s)
+        after = await wanted_spec(kube, target, request, when)
+        return rollout.plan_rollout(s, as_rollout(request), after, await _exposure(kube, s)), s
+    if isinstance(request, Resume):
+        return plan_resume(s, request), s
+    assert isinstance(request, Suspend)
+    plan = plan_restart(s, request) if isinstance(request, Restart) else plan_suspend(s, request)
+    if plan.stop and plan.stop.flag_last and not s.workload:  # learn of a denial before the work is ended
+        await kube.send_patch(target, {"spec": plan.stop.spec}, dry_run=True)
+    if plan.stop and plan.stop.notice and plan.stop.cluster:
+        await _check_reach(kube, s, plan.stop.cluster.name)
+    return plan, s
+
+
+def as_rollout(request: ObjectRequest) -> Rollout:
+    """Restarting a RayService is rolling out the same spec again."""
+    if isinstance(request, Rollout):
+        return request
+    assert isinstance(request, Restart)
+    if request.checkpoint_command or request.adopt_runtime:
+        raise Refused("--checkpoint-command and --adopt-runtime do not apply to a RayService")
+    drain = request.checkpoint_timeout if request.checkpoint else 0
+    timeouts = {"ready_timeout": request.ready_timeout} | ({} if drain is None else {"drain_timeout": drain})
+    return Rollout.parse({"target": request.target, "namespace": request.namespace, **timeouts})
+
+
+async def wanted_spec(kube: Kube, service: Obj, request: ObjectRequest, when: datetime) -> Obj:
+    """The new spec as the API server would store it: checked strictly, and with its defaults."""
+    change: Obj | list[Obj]
+    if isinstance(request, Rollout) and _one_change(request) == "patch":
+        change = manifests.patch(request.patch or "")
+    else:
+        change = {"spec": merge_patch(service["spec"], await _whole_spec(kube, service, request, when))}
+    try:
+        after: Obj = (await kube.send_patch(service, change, dry_run=True))["spec"]
+    except ApiError as error:
+        if error.status not in (400, 413, 422):
+            raise
+        raise Refused(f"Kubernetes refuses the new spec: {error}") from None
+    if max(len(json.dumps(spec)) for spec in (after, service["spec"])) > LARGEST_TEXT:
+        raise Refused(f"a spec of more than {LARGEST_TEXT // 1024} KiB cannot be kept for going back")
+    if not dig(after, "rayClusterConfig", "headGroupSpec", "template", "spec", "containers"):
+        raise Refused("the new spec has no head container")
+    return after
+
+
+def _one_change(request: Rollout) -> str:
+    given = [field for field in ("image", "patch", "manifest", "undo") if getattr(request, field)]
+    if len(given) != 1:
+        raise Refused("give exactly one change: --image, --patch or -f (in JSON: image, staged or undo)")
+    return given[0]
+
+
+async def _whole_spec(kube: Kube, service: Obj, request: ObjectRequest, when: datetime) -> Obj:
+    if not isinstance(request, Rollout):
+        return rollout.restarted(service["spec"], when.isoformat(timespec="milliseconds"))
+    if request.image:
+        return rollout.with_image(service["spec"], request.image)
+    if request.manifest:
+        return dict(manifests.rayservice(request.manifest, name(service), namespace(service))["spec"])
+    if previous := (await secrets.load(kube, namespace(service), uid(service), "specs")).get("previous"):
+        return dict(json.loads(previous))
+    raise Refused("Changeover has finished no rollout of it, so there is nothing to undo")
+
+
+async def _exposure(kube: Kube, s: Snapshot) -> str | None:
+    services = await kube.list(Query("Service", namespace(s.target)))
+    rollout.check_bypass(s, services)
+    if others := [group for group in _OTHER_ROUTERS if group in await kube.groups()]:
+        return f"we cannot tell what {others[0]} routes to it"
+    try:
+        kinds = ("Ingress", "HTTPRoute", "GRPCRoute", "ReferenceGrant")
+        routes = await asyncio.gather(*(kube.list(Query(kind, namespace(s.target))) for kind in kinds))
+    except ApiError as error:
+        if error.transient:
+            raise
+        return f"we cannot tell what routes to it ({error})"
+    own = [service for service in services if controller(service).get("uid") == uid(s.target)]
+    return rollout.exposure(own, [route for listed in routes for route in listed])
+
+
+async def _check_reach(kube: Kube, s: Snapshot, cluster: str) -> None:
+    head = ray.head(s.pods, cluster)
+    assert head
+    for attempts_left in (2, 1, 0):
+        try:
+            await (await Ray.connect(kube, head)).job("changeover-ping")
+            return
+        except ApiError as error:
+            if not attempts_left or not error.transient:
+                raise Refused(
+                    f"its head pod {name(head)} is ready, but Ray cannot be reached ({error}), so the work "
+                    "cannot be given notice; to go ahead without that, use --no-checkpoint"
+                ) from None
+            await asyncio.sleep(max(0.5, error.retry_after))

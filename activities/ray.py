@@ -1,0 +1,94 @@
+"""Ray's dashboard and Serve's port, through the API server's pod proxy."""
+
+import base64
+from typing import Any, Self
+from urllib.parse import quote
+
+from changeover.activities.kube import ApiError, Call, Kube, Reply
+from changeover.kinds import ray
+from changeover.objects import Obj, Query, dig, label, name, namespace
+
+ENDED = ("STOPPED", "SUCCEEDED", "FAILED")
+
+
+class RayError(ApiError):
+    """Ray's replies may quote a job's settings, so only their status is passed on."""
+
+
+def proxy(pod: Obj, port: int, path: str) -> str:
+    return f"/api/v1/namespaces/{namespace(pod)}/pods/{name(pod)}:{port}/proxy{path}"
+
+
+async def ask_serve(kube: Kube, pod: Obj, call: Call) -> int:
+    """The status with which a pod's Serve proxy answers."""
+    return (await kube.read(call._replace(path=proxy(pod, ray.port(pod, "serve", 8000), call.path)))).status
+
+
+class Ray:
+    def __init__(self, kube: Kube, head: Obj) -> None:
+        self._kube, self.head = kube, head
+        self._headers: dict[str, str] = {}
+
+    @classmethod
+    async def connect(cls, kube: Kube, head: Obj) -> Self:
+        """Asks first whether a token is wanted: with auth off, Ray refuses any request that carries one."""
+        self = cls(kube, head)
+        mode = await self._send(Call("GET", "/api/authentication_mode", timeout=5), allow=404)
+        if mode.status == 200 and mode.json()["authentication_mode"] != "disabled":
+            self._headers["X-Ray-Authorization"] = f"Bearer {await self._token()}"
+        return self
+
+    async def _token(self) -> str:
+        env = dig(self.head, "spec", "containers", 0, "env", default=[])
+        variable: Obj = next((e for e in env if e["name"] == "RAY_AUTH_TOKEN"), {})
+        if source := dig(variable, "valueFrom", "secretKeyRef"):
+            secret = await self._kube.get(Query("Secret", namespace(self.head), source["name"]))
+            variable = {"value": base64.b64decode(dig(secret, "data", source["key"], default="")).decode()}
+        if not variable.get("value"):
+            raise RayError(401, f"Ray wants a token, and pod {name(self.head)} has no RAY_AUTH_TOKEN to read")
+        return str(variable["value"]).strip()
+
+    async def job(self, job: str) -> Obj | None:
+        reply = await self._send(Call("GET", f"/api/jobs/{quote(job, safe='')}"), allow=404)
+        return reply.json() if reply.status == 200 else None
+
+    async def jobs(self) -> list[Obj]:
+        return list((await self._send(Call("GET", "/api/jobs/"))).json())
+
+    async def submit(self, job: str, entrypoint: str, runtime_env: Obj | None = None) -> None:
+        """Does nothing if the job exists."""
+        if not await self.job(job):
+            body = {"submission_id": job, "entrypoint": entrypoint, "runtime_env": runtime_env or {}}
+            await self._send(Call("POST", "/api/jobs/", body))
+
+    async def stop(self, job: str) -> None:
+        await self._send(Call("POST", f"/api/jobs/{quote(job, safe='')}/stop"), allow=404)
+
+    async def log(self, job: str) -> str:
+        """The whole log, so only for jobs of ours."""
+        return str((await self._send(Call("GET", f"/api/jobs/{job}/logs"))).json()["logs"])
+
+    async def tail(self, job: str, lines: int) -> str:
+        params = {"submission_id": job, "lines": str(lines)}
+        reply = await self._send(Call("GET", "/api/v0/logs/file", params=params, timeout=3))
+        text = reply.body.decode(errors="replace")
+        token = self._headers.get("X-Ray-Authorization", "").removeprefix("Bearer ")
+        return text.replace(token, "***") if token else text
+
+    async def put_package(self, package: str) -> None:
+        await self._send(Call("PUT", f"/api/packages/gcs/{package}", b"go"))
+
+    async def serve(self) -> Obj:
+        return dict((await self._send(Call("GET", "/api/serve/applications/"))).json())
+
+    async def deploy(self, config: Obj) -> None:
+        await self._send(Call("PUT", "/api/serve/applications/", config, timeout=60))
+
+    async def _send(self, call: Call, allow: int = 200) -> Reply:
+        path = proxy(self.head, ray.port(self.head, "dashboard", 8265), call.path)
+        send: Any = self._kube.read if call.method == "GET" else self._kube.write
+        reply: Reply = await send(call._replace(path=path, headers=self._headers))
+        if reply.status not in (200, allow):
+            cluster = label(self.head, ray.CLUSTER)
+            raise RayError(reply.status, f"Ray on {cluster} answered {call.method} {call.path} with {reply.status}")
+        return reply

@@ -1,0 +1,199 @@
+"""The end of a rollout, forwards or backwards: one cluster, the right spec, and none of our fields left."""
+
+from contextlib import suppress
+from datetime import datetime
+
+from changeover import names
+from changeover.activities import helper, holds
+from changeover.activities.drain import services, start_helper, why_not_moved
+from changeover.activities.kube import ApiError
+from changeover.activities.rollout import open_by_hand
+from changeover.activities.snapshot import Gone, target_query
+from changeover.activities.specs import Specs, Superseded
+from changeover.activities.step import Context, step
+from changeover.activities.sweep import ungate
+from changeover.activities.view import View
+from changeover.errors import Failed
+from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.objects import Obj, dig, flagged, label, name, now
+from changeover.plans import serve
+from changeover.plans.guard import guarded
+from changeover.records import Pin, Stop
+from changeover.words import some
+
+KUBERAY_SECONDS = 10.0
+"""How long we wait for KubeRay to react before taking it to be down."""
+
+
+@step("Commit: check once more that no traffic can reach the cluster")
+async def condemn(ctx: Context) -> None:
+    op, roll = ctx.op, ctx.op.roll
+    if op.plan.stop:
+        return
+    doomed: list[Pin] = []
+    with suppress(Gone):
+        s = await ctx.look()
+        why = await why_not_moved(ctx, ctx.kube, s, roll.leaving, 1) if roll.leaving else None
+        if why and not roll.back and not flagged(s.target):
+            raise Failed(f"{roll.old.name} cannot be deleted: {why}")
+        doomed = await _unused(ctx, s)
+        lost = [pod for pod in s.pods if label(pod, ray.CLUSTER) in {pin.name for pin in doomed}]
+        op.stopped.pods += len(lost)
+        op.stopped.gpus += sum(pods.gpus(pod["spec"]) for pod in lost)
+    for pin in (pin for pin in (roll.old, roll.new) if pin and pin not in doomed):
+        await holds.let_go(ctx.kube, op.query(pin), pin.uid)
+    selectors = [ray.selector(pin.name for pin in doomed)] if doomed else []
+    op.plan.stop, op.phase, op.stopped.committed_at = Stop(holds=doomed, pods=selectors), "committed", now()
+    await ctx.write_down()
+
+
+async def _unused(ctx: Context, s: Snapshot) -> list[Pin]:
+    """The clusters that are neither active, pending nor selected, of those that this rollout has to answer for."""
+    roll = ctx.op.roll
+    selected = (dig(service, "spec", "selector", ray.CLUSTER) for service in await services(ctx, ctx.kube))
+    used = {rayservice.active(s.target), rayservice.pending(s.target), *selected}
+
+    def ours(cluster: Obj) -> bool:
+        if Pin.of(cluster) == roll.leaving or (Pin.of(cluster) == roll.new and not roll.opened):
+            return True
+        # Reverting a spec makes KubeRay start a third cluster, which never gets as far as serving.
+        made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"])
+        return bool(roll.reverted_at and made >= roll.reverted_at.replace(microsecond=0))
+
+    return [Pin.of(cluster) for cluster in s.parts if name(cluster) not in used and ours(cluster)]
+
+
+@step("Go back")
+async def turn_back(ctx: Context) -> None:
+    op, roll = ctx.op, ctx.op.roll
+    if roll.back:
+        return
+    try:
+        if roll.saved and not roll.final:
+            await _revert(ctx)
+    except Superseded:
+        await _step_aside(ctx)
+    except Gone:
+        roll.leaving = None
+    roll.back, roll.enough, roll.left_at, roll.deadline = True, 1, None, None
+    op.result.stopped = None
+    await ctx.write_down()
+
+
+async def _revert(ctx: Context) -> None:
+    roll = ctx.op.roll
+    if not roll.ours:
+        raise Superseded
+    specs = await Specs.load(ctx)
+    if roll.effect == "in place":
+        await _redeploy(ctx, await specs.apply(ctx, specs.before))
+        roll.reverted_at = now()
+        return
+    service = await ctx.target()
+    specs.check(service)
+    if not roll.reverted_at:
+        if service["spec"] == specs.before and (roll.new or rayservice.pending(service)):
+            raise Superseded  # someone else put it back, and KubeRay is acting on that
+        if service["spec"] == specs.after and not _switched(ctx, service):
+            # KubeRay may be about to switch. Once it has seen the gate again, it either has or will not.
+            await specs.apply(ctx, specs.gated)
+        service = await _observed(ctx)
+        roll.reverted_at, roll.leaving = now(), roll.new if _switched(ctx, service) else None
+        await ctx.write_down()
+    await (_reinstate(ctx, specs) if roll.leaving else _withdraw(ctx, specs))
+
+
+def _switched(ctx: Context, service: Obj) -> bool:
+    return bool(ctx.op.roll.new and rayservice.active(service) == ctx.op.roll.new.name)
+
+
+async def _observed(ctx: Context) -> Obj:
+    """The RayService, once KubeRay has seen its spec or is plainly not running."""
+    service: Obj = {}
+
+    async def seen(view: View) -> str | None:
+        service.update(await ctx.target(view))
+        return None if rayservice.observed(service) else "waiting for KubeRay"
+
+    await ctx.until(seen, KUBERAY_SECONDS)
+    return service
+
+
+async def _withdraw(ctx: Context, specs: Specs) -> None:
+    """Before the switch. KubeRay promotes any pending cluster that turns ready, so its pods go first."""
+    op, roll = ctx.op, ctx.op.roll
+    s = await ctx.look()
+    if cluster := next((c for c in s.parts if name(c) == rayservice.pending(s.target)), None):
+        roll.new = Pin.of(cluster)
+        await ctx.write_down()
+        await holds.empty(ctx, [roll.new], [ray.pod_selector(cluster)])
+    if s.target["spec"] != specs.before:
+        await specs.apply(ctx, specs.frozen)
+        await _name_pending(ctx, None)
+    if roll.new:
+        await holds.let_go(ctx.kube, op.query(roll.new), roll.new.uid)
+    await specs.apply(ctx, specs.before)
+
+
+async def _reinstate(ctx: Context, specs: Specs) -> None:
+    """After the switch. Named as pending, the old cluster is promoted again in KubeRay's usual way."""
+    op, roll = ctx.op, ctx.op.roll
+    assert roll.new
+    await holds.hide(ctx, roll.new)
+    await specs.apply(ctx, specs.before)  # first, or the old cluster would be sent the new Serve config
+    await _name_pending(ctx, roll.old.name)
+    # A change to the status alone does not wake KubeRay. One to a cluster that it owns does.
+    nudge = {"metadata": {"annotations": {names.HOLD: "going back"}}}
+    await ctx.kube.edit(op.query(roll.new), roll.new.uid, lambda _: nudge)
+    await helper.dismiss(ctx, roll.old, "Drain")
+    await start_helper(ctx, roll.new)
+
+
+async def _name_pending(ctx: Context, cluster: str | None) -> None:
+    def change(service: Obj) -> Obj | None:
+        if cluster == rayservice.active(service) or (cluster or "") == rayservice.pending(service):
+            return None
+        return {"status": {"pendingServiceStatus": {"rayClusterName": cluster} if cluster else None}}
+
+    await ctx.kube.edit(target_query(ctx.op.result.target, ctx.op.namespace), ctx.op.uid, change)
+
+
+async def _redeploy(ctx: Context, service: Obj) -> None:
+    """Sees the old Serve configuration running again."""
+    sent = False
+
+    async def running(view: View) -> str | None:
+        nonlocal sent
+        try:
+            if not (cluster := await helper.reach(ctx, ctx.op.roll.old, view)):
+                return "it has no head"
+            if not sent:
+                await cluster.deploy(serve.config(service["spec"]))
+                sent = True
+            status = await cluster.serve()
+        except ApiError as error:
+            return str(error)
+        return some(n for n, app in serve.applications(status).items() if app["status"] != "RUNNING") or None
+
+    if waiting := await ctx.until(running, ctx.left(min(600, ctx.op.roll.ready_timeout + 60)), poll=0.25):
+        ctx.op.note(f"the old configuration is back, but not all of it runs yet: {waiting}")
+
+
+async def _step_aside(ctx: Context) -> None:
+    """The spec is someone else's. Takes our gate out of it, and finds the cluster that has lost its traffic."""
+    op, roll = ctx.op, ctx.op.roll
+    op.note("its spec is someone else's now, and was left as they wrote it")
+
+    roll.leaving = None
+    with suppress(Gone):
+        await ungate(ctx.kube, await ctx.target())
+        service = await _observed(ctx)
+        waiting = roll.new and not roll.ours and roll.new.name == rayservice.pending(service)
+        # A rejected cluster stays shut out for as long as the service asks to be guarded.
+        if waiting and not (roll.rejected and guarded(service)):
+            with suppress(ApiError):
+                await open_by_hand(ctx, service)
+        if roll.old.name != rayservice.active(service):
+            roll.leaving = roll.old
+        else:
+            await helper.dismiss(ctx, roll.old, "Drain")

@@ -1,0 +1,176 @@
+"""A rollout up to the switch: the change, the wait behind the gate, and the opening."""
+
+import asyncio
+from contextlib import suppress
+
+from changeover.activities import helper, holds, secrets
+from changeover.activities.candidate import Candidate
+from changeover.activities.drain import start_helper
+from changeover.activities.kube import ApiError
+from changeover.activities.planning import wanted_spec
+from changeover.activities.probes import Prober
+from changeover.activities.snapshot import Gone
+from changeover.activities.specs import Specs, Superseded
+from changeover.activities.step import Context, step
+from changeover.activities.turn import announce
+from changeover.activities.view import View
+from changeover.errors import Failed, Refused
+from changeover.kinds import rayservice
+from changeover.objects import Obj
+from changeover.plans import serve
+from changeover.redaction import redact
+from changeover.words import some, span
+
+
+@step("Hold the old cluster, and change the spec")
+async def change(ctx: Context) -> None:
+    op, roll = ctx.op, ctx.op.roll
+    if not roll.saved:
+        service = await ctx.target()
+        if roll.ours and service["metadata"]["generation"] != roll.generation:
+            raise Refused("someone changed its spec while the plan was made; ask again")
+        if roll.ours:
+            request = await secrets.unstage(ctx.kube, op.request)
+            after = await wanted_spec(ctx.kube, service, request, op.result.started_at)
+            await Specs(service["spec"], after).save(ctx, service)
+        roll.saved = True
+        await ctx.write_down()
+    if roll.effect == "new cluster":
+        await holds.hide(ctx, roll.old)
+    if roll.ours:
+        specs = await Specs.load(ctx)
+        await specs.apply(ctx, specs.gated if roll.effect == "new cluster" else specs.after)
+
+
+@step("Wait until the new cluster is ready, warm and probed", waits=True)
+async def await_ready(ctx: Context) -> None:
+    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
+
+    async def passed(view: View) -> str | None:
+        return await candidate.behind_gate(view) or await prober.check(candidate.serving)
+
+    try:
+        # The guard's gate is a race with KubeRay's next pass, 2 s after its first.
+        if waiting := await ctx.until(passed, ctx.left(roll.ready_timeout), poll=0.25):
+            raise Failed(f"the new cluster was not ready in {span(roll.ready_timeout)}: {waiting}")
+    except Failed as error:
+        if roll.ours or isinstance(error, Superseded):
+            raise
+        await _keep_shut(ctx, candidate, str(error))
+    await ctx.write_down()
+
+
+async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
+    """The guard may not edit the spec, so a rejected cluster waits behind the gate until someone does."""
+    ctx.op.roll.rejected = True
+    await ctx.write_down()
+    advice = f"{why}. The gate stays shut, and {ctx.op.roll.old.name} serves on: revert the change to its spec"
+    await announce(ctx, "GuardRejected", advice, "Warning")
+    generation = (await ctx.target())["metadata"]["generation"]
+
+    async def reverted(view: View) -> str | None:
+        with suppress(Failed):
+            await candidate.behind_gate(view)
+        s = await candidate.look(view)
+        if ctx.op.roll.new and rayservice.active(s.target) == ctx.op.roll.new.name:
+            raise Superseded("KubeRay switched to it nevertheless")
+        if s.target["metadata"]["generation"] != generation:
+            raise Superseded("its spec has been changed again")
+        return advice
+
+    try:
+        await ctx.until(reverted, poll=1)
+    except Superseded as then:
+        raise Failed(f"{why}; the gate was kept shut until {then}") from None
+
+
+@step("Wait for `changeover promote`", waits=True)
+async def pause(ctx: Context) -> None:
+    """Keeps the turn and the warm-up going. The workflow ends this step when the signal comes."""
+    candidate, timeout = await Candidate.load(ctx), getattr(ctx.op.request, "pause_timeout", 0)
+
+    async def never(view: View) -> str:
+        await candidate.behind_gate(view)
+        return f"paused: `changeover promote` or `abort` within {span(round(ctx.left(timeout)))}"
+
+    await ctx.until(never, ctx.left(timeout), poll=2)
+    raise Failed(f"nobody promoted it within {span(timeout)}")
+
+
+@step("Open the gate")
+async def switch(ctx: Context) -> None:
+    op, roll = ctx.op, ctx.op.roll
+    assert roll.new and op.result.rolled
+    service = await ctx.target()
+    if not roll.opened:
+        op.result.rolled.new_cluster = roll.new.name
+        op.result.rolled.gate_held = rayservice.active(service) != roll.new.name
+        if not op.result.rolled.gate_held:
+            op.note("KubeRay switched before the gate was shut, so the new cluster got traffic unchecked")
+        roll.opened, roll.leaving = True, roll.old
+        await ctx.write_down()
+    await holds.hide(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
+    await asyncio.gather(_open(ctx, service), start_helper(ctx, roll.old))
+
+
+async def _open(ctx: Context, service: Obj) -> None:
+    if ctx.op.roll.ours:
+        specs = await Specs.load(ctx)
+        await specs.apply(ctx, specs.after)
+    else:
+        await open_by_hand(ctx, service)
+
+
+async def open_by_hand(ctx: Context, service: Obj) -> None:
+    """Takes the guard's gate, which is in no spec, off the new cluster."""
+    if ctx.op.roll.new and (cluster := await helper.reach(ctx, ctx.op.roll.new)):
+        await cluster.deploy(serve.config(service["spec"]))
+
+
+@step("Wait until the applications run the new configuration", waits=True)
+async def await_deployed(ctx: Context) -> None:
+    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
+    sent = False
+
+    async def running(view: View) -> str | None:
+        nonlocal sent
+        s = await candidate.look(view)
+        try:
+            status = await candidate.status(s, roll.old)
+            if not sent:  # KubeRay sends it too, but only our own call tells us when, and whether Ray took it
+                await candidate.deploy(serve.config(s.target["spec"]))
+                sent = True
+                return "deploying"
+        except ApiError as error:
+            return f"cannot ask Ray: {error}"
+        return candidate.unready(s, roll.old, status) or await prober.check(candidate.serving)
+
+    if waiting := await ctx.until(running, ctx.left(roll.ready_timeout), poll=0.25):
+        raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}")
+
+
+@step("Bake: keep the old cluster warm, and keep probing", waits=True)
+async def bake(ctx: Context) -> None:
+    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
+    seconds, cluster = getattr(ctx.op.request, "bake", 0), roll.new or roll.old
+
+    async def healthy(view: View) -> str:
+        s = await candidate.look(view)
+        try:
+            status = await candidate.status(s, cluster)
+            candidate.unready(s, cluster, status)
+            trouble = redact(some(serve.in_status(status, "UNHEALTHY")), s.target)
+        except ApiError as error:
+            trouble = str(error)
+        failing = await prober.check(candidate.serving, trouble)
+        await asyncio.sleep(max(0, min(1, ctx.left(seconds))))
+        return failing or f"baking: {span(round(ctx.left(seconds)))} left"
+
+    await ctx.until(healthy, ctx.left(seconds), poll=0)
+
+
+@step("Keep the old spec for `changeover undo`")
+async def remember(ctx: Context) -> None:
+    if ctx.op.roll.ours:
+        with suppress(Gone, Superseded):
+            await (await Specs.load(ctx)).remember(ctx)

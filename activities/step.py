@@ -1,0 +1,132 @@
+"""What a step is, and how one is run: fenced by the Lease, and retried on passing faults.
+
+Temporal's worker and `changeover release` both run steps through `perform`.
+"""
+
+import asyncio
+import logging
+import math
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime
+
+from changeover.activities import lease
+from changeover.activities.kube import ApiError, Kube
+from changeover.activities.snapshot import Gone, snapshot, target_query
+from changeover.activities.view import Check, Reader, View
+from changeover.errors import Failed, Refused
+from changeover.kinds import Kind, Snapshot, kind_of
+from changeover.objects import Obj, now, uid
+from changeover.records import Operation
+
+log = logging.getLogger(__name__)
+
+PATIENCE = 60.0
+"""Before the commit point, how long a fault may last before the operation gives up. After it, for ever."""
+
+
+@dataclass
+class Context:
+    kube: Kube
+    op: Operation
+    say: Callable[[str], None] = lambda _: None
+    """Tells whoever is watching what the step waits for."""
+    lease: Obj | None = None
+    began: datetime | None = None
+    """When the step was first scheduled, so that a retry does not restart its clock."""
+
+    @property
+    def kind(self) -> Kind:
+        return kind_of(self.op.result.target)
+
+    async def target(self, reader: Reader | None = None) -> Obj:
+        found = await (reader or self.kube).list(target_query(self.op.result.target, self.op.namespace))
+        if not found or uid(found[0]) != self.op.uid:
+            raise Gone
+        return found[0]
+
+    async def look(self, reader: Reader | None = None, *, references: bool = False) -> Snapshot:
+        return await snapshot(reader or self.kube, await self.target(reader), references=references)
+
+    async def until(self, check: Check, timeout: float = math.inf, poll: float = 5) -> str | None:
+        async with View(self.kube) as view:
+            return await view.until(check, self.say, timeout, poll)
+
+    async def write_down(self) -> None:
+        self.lease = await lease.write_down(self.kube, self.op, self.lease)
+
+    def left(self, seconds: float) -> float:
+        """What remains of a time that counts from the start of this step."""
+        return seconds - (now() - (self.began or now())).total_seconds()
+
+
+@dataclass(frozen=True)
+class Step:
+    run: Callable[[Context], Awaitable[None]]
+    summary: str
+    waits: bool
+    """A cancel abandons a step that waits. Any other runs to its end first."""
+    fenced: bool
+
+    @property
+    def name(self) -> str:
+        return f"changeover.{self.run.__name__}"
+
+
+STEPS: list[Step] = []
+
+
+def step(
+    summary: str, *, waits: bool = False, fenced: bool = True
+) -> Callable[[Callable[[Context], Awaitable[None]]], Step]:
+    def register(run: Callable[[Context], Awaitable[None]]) -> Step:
+        STEPS.append(Step(run, summary, waits, fenced))
+        return STEPS[-1]
+
+    return register
+
+
+async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], None], began: datetime) -> Operation:
+    """Raises only Refused, Failed and Overtaken."""
+    kube.admit(op.namespace)
+    delay, failing_since, last_failure = 0.0, 0.0, -math.inf
+    while True:
+        ctx = Context(kube, op.model_copy(deep=True), say, began=began)
+        try:
+            await _attempt(step, ctx)
+        except ApiError as error:
+            if time.monotonic() - last_failure > 30:
+                delay, failing_since = 0.02, time.monotonic()
+            last_failure = time.monotonic()
+            if not op.must_finish and (not error.transient or last_failure - failing_since > PATIENCE):
+                raise (Refused if op.phase == "queued" else Failed)(str(error)) from None
+            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s: %s", step.name, error)
+            say(f"trying again: {error}")
+            await asyncio.sleep(max(delay, error.retry_after))
+            delay = min(delay * 2, 3)
+        except Gone:
+            raise Failed("it was deleted meanwhile") from None
+        except (Refused, Failed) as error:
+            if ctx.op.phase not in ("committing", "committed"):
+                raise
+            say(f"trying again: {error}")  # it holds pods, so giving up is not open to it
+            await asyncio.sleep(3)
+        else:
+            return ctx.op
+
+
+async def _attempt(step: Step, ctx: Context) -> None:
+    if not step.fenced:
+        await step.run(ctx)
+        return
+    ctx.op, ctx.lease = await lease.keep(ctx.kube, ctx.op)
+    work = asyncio.ensure_future(step.run(ctx))
+    try:
+        while not (await asyncio.wait([work], timeout=lease.RENEW.total_seconds() / 3))[0]:
+            with suppress(ApiError):
+                await lease.keep(ctx.kube, ctx.op)
+        work.result()
+    finally:
+        work.cancel()

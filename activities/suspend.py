@@ -1,0 +1,167 @@
+"""Ending a run: the commit point, and the teardown that follows it whatever happens."""
+
+import asyncio
+import time
+from contextlib import suppress
+
+from changeover import names
+from changeover.activities import holds
+from changeover.activities.checkpoint import save_logs
+from changeover.activities.kube import ApiError
+from changeover.activities.snapshot import Gone
+from changeover.activities.step import Context, step
+from changeover.activities.view import View
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, kueue
+from changeover.objects import Obj, Patch, Query, deleting, finalizers, flagged, name, now, ref, uid
+from changeover.plans.resume import start_patch
+from changeover.plans.suspend import paused
+from changeover.records import Mark, Stop
+
+OPERATOR_SECONDS = 3.0
+
+
+@step("Commit: from here on, the suspend runs to its end")
+async def commit(ctx: Context) -> None:
+    op = ctx.op
+    if op.phase not in ("planned", "committing"):
+        return
+    with suppress(Gone):
+        async with View(ctx.kube) as view:
+            s = await ctx.look(view)
+            if op.phase == "planned":
+                _check_same_run(ctx, s)
+                op.phase = "committing"
+                await ctx.write_down()
+            seen = {uid(part): part for part in s.parts}
+            await asyncio.gather(*(holds.keep(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
+            if not op.stop.flag_last:
+                await _seal(ctx, view)
+    op.phase, op.stopped.committed_at = "committed", now()
+    await ctx.write_down()
+
+
+def _check_same_run(ctx: Context, s: Snapshot) -> None:
+    """A checkpoint command can take minutes, in which a job can end or be retried."""
+    op = ctx.op
+    if op.action == "guard":
+        return
+    if (state := ctx.kind.state(s)) in ("finished", "failed"):
+        raise Refused(f"it has {state}")
+    fresh = ctx.kind.stop(s, restart=op.plan.start, notice=False)
+    if fresh.run != op.stop.run and op.stop.notice:
+        raise Refused("it began a new run meanwhile; ask again")
+    op.plan.stop = fresh.model_copy(update={"notice": op.stop.notice, "timeout": op.stop.timeout})
+
+
+async def _seal(ctx: Context, view: View) -> None:
+    """Sets the flag, and does for the operator whatever it takes for the flag to stop mattering."""
+    stop, kind = ctx.op.stop, ctx.kind
+    patient_until = time.monotonic() + kind.patience
+
+    async def sealed(view: View) -> str | None:
+        s = await ctx.look(view)
+        finished = kind.state(s) in ("finished", "failed")
+        if not finished and (patch := _flag(s, stop)):
+            await _set_flag(ctx, view, patch, first=not (flagged(s.target) or paused(s) or stop.flag_last))
+        elif kind.stopping(s, stop) or not (stop.spec or stop.run or flagged(s.target)):
+            return None
+        elif time.monotonic() >= patient_until and (patch := kind.push_stop(s, stop)):
+            await view.patch(patch)
+        return f"waiting for {'Kueue' if s.workload and not flagged(s.target) else kind.operator} to follow"
+
+    await view.until(sealed, ctx.say, float("inf"), poll=kind.patience or 5)
+
+
+def _flag(s: Snapshot, stop: Stop) -> Patch | None:
+    """The next write that asks for suspension."""
+    if not stop.spec:
+        return None
+    spec = {field: value for field, value in stop.spec.items() if s.target["spec"].get(field) != value}
+    body: Obj = {} if s.workload or not spec else {"spec": spec}
+    if stop.mark and Mark.on(s.target) != stop.mark:
+        body["metadata"] = {"annotations": {names.SUSPENDED: stop.mark.text()}}
+    if s.workload and kueue.active(s.workload):
+        return Patch(s.workload, {"spec": {"active": False}})
+    return Patch(s.target, body) if body and (s.workload or not kueue.manages(s)) else None
+
+
+async def _set_flag(ctx: Context, view: View, patch: Patch, *, first: bool) -> None:
+    try:
+        await view.patch(patch)
+    except ApiError as error:
+        if error.transient or not first:
+            raise
+        ctx.op.phase = "planned"  # nothing has been set in motion, so this can still be undone
+        await ctx.write_down()
+        raise Refused(f"Kubernetes refuses the change: {error}") from None
+
+
+@step("Delete the pods, and see them gone")
+async def tear_down(ctx: Context) -> None:
+    op, stop = ctx.op, ctx.op.stop
+    if op.phase == "committed":
+        if stop.cluster and not stop.notice:
+            await save_logs(ctx)
+        if stop.holds:
+            await holds.empty(ctx, stop.holds, stop.pods)
+        else:
+            await _let_the_operator_empty(ctx)
+        op.phase, op.stopped.freed_at = "freed", now()
+        await ctx.write_down()
+    await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
+    if op.phase == "freed":
+        await _settle(ctx)
+
+
+async def _let_the_operator_empty(ctx: Context) -> None:
+    stop = ctx.op.stop
+
+    async def gone(view: View) -> str | None:
+        listed = [p for ls in stop.pods for p in await view.list(Query("Pod", ctx.op.namespace, labels=ls))]
+        with suppress(Gone):
+            s = await ctx.look(view)
+            # If someone has resumed it already, the pods that are not terminating are the next run's.
+            ours = (pod for pod in listed if ctx.kind.claims(s, pod) and (flagged(s.target) or deleting(pod)))
+            listed = list(ours)
+            if stop.flag_last:
+                await holds.hurry(ctx.kube, [s.target], listed)
+            return holds.left_over(listed)
+        return holds.left_over([pod for pod in listed if deleting(pod)])
+
+    if stop.flag_last:
+        with suppress(Gone):
+            async with View(ctx.kube) as view:
+                s = await ctx.look(view)
+                await holds.hurry(ctx.kube, [s.target], s.pods)
+                await _seal(ctx, view)
+    await ctx.until(gone)
+
+
+async def _settle(ctx: Context) -> None:
+    """The GPUs are free. Sees the held objects gone too, and gives the operator a moment to say so."""
+    op = ctx.op
+
+    async def owners_gone(view: View) -> str | None:
+        for pin in op.stop.holds:
+            for obj in (obj for obj in await view.list(op.query(pin)) if uid(obj) == pin.uid):
+                return f"the pods are gone; {ref(obj)} waits for the finalizer {', '.join(finalizers(obj))}"
+        return None
+
+    async def at_rest(view: View) -> str | None:
+        s = await ctx.look(view)
+        if s.workload and kueue.active(s.workload) and flagged(s.target) and op.stop.spec:
+            await view.patch(Patch(s.workload, {"spec": {"active": False}}))  # Kueue has replaced it
+            return f"deactivating workload/{name(s.workload)}"
+        if op.stop.spec and not flagged(s.target):
+            op.note("someone resumed it meanwhile: the old run has ended, and a new one is starting")
+            if (patch := start_patch(s)) and not await view.patch(patch):
+                return "putting back what the suspend changed"
+            return None
+        done = not flagged(s.target) or ctx.kind.state(s) != "suspending"
+        return None if done else f"waiting for {ctx.kind.operator} to say so"
+
+    await ctx.until(owners_gone)
+    with suppress(Gone):
+        if not op.plan.roll and await ctx.until(at_rest, OPERATOR_SECONDS):
+            op.note(f"the pods are gone, but {ctx.kind.operator} has not updated the status yet; is it running?")

@@ -1,0 +1,98 @@
+"""Holds that no operation answers for: the guard's finalizers, and whatever lost its Lease."""
+
+from contextlib import suppress
+
+from changeover import names
+from changeover.activities import holds, lease
+from changeover.activities.kube import ApiError, Kube
+from changeover.activities.ray import Ray
+from changeover.activities.snapshot import snapshot
+from changeover.kinds import Snapshot, kind_of, ray, rayservice
+from changeover.objects import (
+    Obj,
+    Query,
+    age,
+    controller,
+    deleting,
+    finalizers,
+    label,
+    namespace,
+    query,
+    ref,
+    uid,
+)
+from changeover.plans import serve
+from changeover.plans.guard import guarded
+
+
+async def set_guard(kube: Kube, cluster: Obj, wanted: bool) -> None:
+    """Puts the guard's finalizer on a RayCluster, or takes it off."""
+
+    def change(obj: Obj) -> Obj | None:
+        if (names.GUARD in finalizers(obj)) == wanted or (wanted and deleting(obj)):
+            return None
+        others = [finalizer for finalizer in finalizers(obj) if finalizer != names.GUARD]
+        labels = {names.GUARDED: "true" if wanted else None}
+        return {"metadata": {"finalizers": others + [names.GUARD] * wanted, "labels": labels}}
+
+    await kube.edit(query(cluster), uid(cluster), change, cluster)
+
+
+async def _working(kube: Kube, namespace: str, target: str) -> bool:
+    ledger = await lease.read(kube, namespace, target)
+    return bool(ledger and ledger.holder)
+
+
+async def guard_is_done(kube: Kube, cluster: Obj, cap: float) -> bool:
+    """Whether the guard has no more use for a cluster. Read live: a cached job may not show Suspending yet."""
+    owner = controller(cluster)
+    job = await kube.get(Query("RayJob", namespace(cluster), owner["name"]), owner["uid"]) if owner else None
+    if not job or deleting(job) or not guarded(job):
+        return True
+    if not deleting(cluster):
+        return False
+    if not kind_of("rayjob").unattended(Snapshot(job, [cluster])):
+        return True
+    late = age(cluster["metadata"]["deletionTimestamp"]) > cap
+    return late and not await _working(kube, namespace(cluster), uid(job))
+
+
+async def sweep(kube: Kube, scope: str, cap: float, *, everything: bool = False, only: str | None = None) -> list[str]:
+    """Lets go of what is held for nothing, and says what that was. `only` is one target's UID."""
+    released = []
+    for kind in ("RayCluster", "Job"):
+        for obj in await kube.list(Query(kind, scope, labels=f"{names.HOLD}={only}" if only else names.HOLD)):
+            if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
+                await holds.let_go(kube, query(obj), uid(obj))
+                released.append(f"{ref(obj)} in {namespace(obj)}")
+    for cluster in await kube.list(Query("RayCluster", scope, labels=names.GUARDED)):
+        mine = only in (None, controller(cluster).get("uid"))
+        if mine and (everything or await guard_is_done(kube, cluster, cap)):
+            await set_guard(kube, cluster, False)
+            released.append(f"{ref(cluster)} in {namespace(cluster)}")
+    for service in await kube.list(Query("RayService", scope)) if everything or only else []:
+        mine = only in (None, uid(service)) and not await _working(kube, namespace(service), uid(service))
+        if mine and await _open_gate(kube, service):
+            released.append(f"the gate on {ref(service)} in {namespace(service)}")
+    return released
+
+
+async def ungate(kube: Kube, service: Obj) -> None:
+    def change(obj: Obj) -> Obj | None:
+        config = serve.without_gate(obj["spec"]).get("serveConfigV2")
+        return None if config == obj["spec"].get("serveConfigV2") else {"spec": {"serveConfigV2": config}}
+
+    await kube.edit(query(service), uid(service), change)
+
+
+async def _open_gate(kube: Kube, service: Obj) -> bool:
+    if names.GATE in service["spec"].get("serveConfigV2", ""):
+        await ungate(kube, service)
+        return True
+    if head := ray.head((await snapshot(kube, service)).pods, rayservice.pending(service)):
+        with suppress(ApiError):
+            cluster = await Ray.connect(kube, head)
+            if names.GATE in (await cluster.serve())["applications"]:
+                await cluster.deploy(serve.config(service["spec"]))
+                return True
+    return False

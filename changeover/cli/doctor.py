@@ -1,0 +1,140 @@
+"""doctor: a check of the cluster that only reads."""
+
+from contextlib import suppress
+
+import click
+
+from changeover import names, permissions
+from changeover.activities import lease
+from changeover.activities.fleet import targets
+from changeover.activities.holds import in_batches
+from changeover.activities.kube import ApiError, Call, Kube
+from changeover.activities.ray import Ray
+from changeover.activities.snapshot import snapshot
+from changeover.activities.sweep import guard_is_done
+from changeover.cli.options import Invocation, command
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, pods, ray
+from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
+from changeover.plans.findings import Finding, findings
+from changeover.records import Ledger
+
+# Operator: its API group, and how the image of its Deployment ends.
+_OPERATORS = {
+    "KubeRay": ("ray.io", "kuberay/operator"),
+    "Kubeflow Trainer": ("trainer.kubeflow.org", "/trainer-controller-manager"),
+    "JobSet": ("jobset.x-k8s.io", "/jobset"),
+    "Kueue": ("kueue.x-k8s.io", "/kueue"),
+}
+
+
+@command(click.Option(["-A", "--all-namespaces"], is_flag=True, help="Look in every namespace."))
+async def doctor(call: Invocation, all_namespaces: bool) -> int:
+    scope = "" if all_namespaces else call.namespace
+    async with call.kube() as kube:
+        exam = _Exam(kube, scope)
+        await exam.permissions()
+        with suppress(*[ApiError] * bool(exam.findings)):  # a missing permission has been named already
+            await exam.objects()
+        versions = await exam.versions()
+    lines = [f"{operator}: {version}" for operator, version in versions.items()]
+    lines.append(f"Ray: {exam.reached} of {exam.heads} ready heads can be reached")
+    found = sorted(exam.findings, key=lambda finding: (finding.namespace, finding.object))
+    lines += [f"{f'{f.namespace}/{f.object}'.lstrip('/')}: {f.problem}\n  mend: {f.mend}" for f in found]
+    report = {
+        "operators": versions,
+        "ray_heads": exam.heads,
+        "ray_heads_reached": exam.reached,
+        "findings": found,
+    }
+    call.answer(report, "\n".join(lines if found else [*lines, "Nothing is stuck."]))
+    return int(bool(found))
+
+
+class _Exam:
+    def __init__(self, kube: Kube, scope: str) -> None:
+        self.kube, self.scope = kube, scope
+        self.findings: list[Finding] = []
+        self.heads = self.reached = 0
+        self.kuberay = ""
+
+    async def versions(self) -> dict[str, str]:
+        images: list[str] = []
+        with suppress(ApiError):  # few users may list every Deployment
+            listed = await self.kube.list(Query("Deployment"))
+            images = [c["image"] for d in listed for c in d["spec"]["template"]["spec"]["containers"]]
+        tags = dict(image.partition("@")[0].rpartition(":")[::2] for image in images)
+        groups, found = await self.kube.groups(), {}
+        for operator, (group, ending) in _OPERATORS.items():
+            version = next((tag for image, tag in tags.items() if image.endswith(ending)), "")
+            version = version or (self.kuberay if group == "ray.io" else "") or "version unknown"
+            found[operator] = f"{version} ({groups[group]})" if group in groups else "not installed"
+        return found
+
+    async def permissions(self) -> None:
+        groups, path = await self.kube.groups(), await self.kube.path(Query("SelfSubjectAccessReview"))
+        missing: dict[str, list[str]] = {}
+
+        async def review(scope: str, group: str, resource: str, verb: str) -> None:
+            plural, _, sub = resource.partition("/")
+            asked = {"namespace": scope, "group": group, "resource": plural, "subresource": sub, "verb": verb}
+            reply = await self.kube.read(Call("POST", path, {"spec": {"resourceAttributes": asked}}))
+            if not reply.json()["status"]["allowed"]:
+                missing.setdefault(f"{plural}.{group}".rstrip(".") + f"/{sub}".rstrip("/"), []).append(verb)
+
+        await in_batches(
+            review(scope, group, resource, verb)
+            for scope, table in ((self.scope, permissions.NAMESPACED), ("", permissions.CLUSTER_WIDE))
+            for (group, resource), verbs in table.items()
+            for verb in verbs
+            if not group or group in groups
+        )
+        for resource, verbs in missing.items():
+            role = (
+                f"role changeover -n {self.scope}"
+                if self.scope and "cluster" not in resource[:7]
+                else "clusterrole changeover"
+            )
+            mend = f"kubectl create {role} --resource={resource} --verb={','.join(sorted(verbs))}  # and bind it"
+            self.findings.append(Finding(object=resource, problem=f"you may not {', '.join(sorted(verbs))}", mend=mend))
+
+    async def objects(self) -> None:
+        found = await targets(self.kube, [], [self.scope])
+        await in_batches(map(self._examine, found))
+        known = set(map(uid, found))
+        for obj in await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY)):
+            with suppress(Refused):
+                if (op := Ledger.on(obj).holder) and op.uid not in known and op.ticket.expired:
+                    self._orphan(obj, f"our {op.action} of the deleted {op.result.target} has no workflow")
+                known.add(op.uid if op else "")
+        for cluster in await self.kube.list(Query("RayCluster", self.scope)):
+            self.kuberay = annotation(cluster, ray.VERSION) or self.kuberay
+            if label(cluster, names.HOLD) not in ("", *known):
+                self._orphan(cluster, "a hold of ours is on it, with no workflow")
+            elif deleting(cluster) and label(cluster, names.GUARDED) and await guard_is_done(self.kube, cluster, 60):
+                self._orphan(cluster, "the guard's finalizer holds it, and no worker has let go")
+
+    def _orphan(self, obj: Obj, problem: str) -> None:
+        mend = f"changeover release --expired -n {namespace(obj)}"
+        self.findings.append(Finding(object=ref(obj), namespace=namespace(obj), problem=problem, mend=mend))
+
+    async def _examine(self, obj: Obj) -> None:
+        s = await snapshot(self.kube, obj, references=True)
+        try:
+            self.findings += findings(s, await lease.read(self.kube, namespace(obj), uid(obj)))
+        except Refused as error:
+            mend = f"kubectl describe {ref(obj)} -n {namespace(obj)}"
+            self.findings.append(Finding(object=ref(obj), namespace=namespace(obj), problem=str(error), mend=mend))
+        await self._reach(s)
+
+    async def _reach(self, s: Snapshot) -> None:
+        for head in (pod for pod in s.pods if label(pod, "ray.io/node-type") == "head" and pods.ready(pod)):
+            self.heads += 1
+            try:
+                await (await Ray.connect(self.kube, head)).job("changeover-ping")
+                self.reached += 1
+            except ApiError as error:
+                port, where = ray.port(head, "dashboard", 8265), namespace(head)
+                mend = f"kubectl get networkpolicy -n {where}  # the API server must reach port {port} of {name(head)}"
+                problem = f"Ray cannot be reached: {error}"
+                self.findings.append(Finding(object=ref(s.target), namespace=where, problem=problem, mend=mend))

@@ -1,0 +1,99 @@
+"""A fleet on the command line: the plan, the question, and the live table."""
+
+import asyncio
+import sys
+from collections import Counter
+from contextlib import suppress
+from datetime import timedelta
+
+import click
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+from temporalio.service import RPCError
+
+from changeover.cli import show
+from changeover.cli.options import Invocation
+from changeover.client import Handle
+from changeover.errors import Refused
+from changeover.objects import now
+from changeover.requests import Fleet
+from changeover.results import FleetResult, Member
+from changeover.words import count
+
+_FIRST = ("failed", "refused", "running")
+
+
+async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wait: bool, yes: bool) -> int:
+    if dry_run or not yes:
+        members = await _plan(call, request)
+        if dry_run:
+            call.answer(FleetResult(operation=request.operation, members=members), _table(members))
+            return 0
+        show.tell(_table(members))
+        if todo := sum(member.outcome == "pending" for member in members):
+            if not sys.stdin.isatty():
+                raise Refused("there is no terminal to ask on; pass --yes")
+            if not click.confirm(f"{request.operation.title()} {count(todo, 'object')}?", err=True):
+                raise Refused("not confirmed")
+        request.only = [member.uid for member in members if todo or member.outcome != "refused"]
+    handle = await (await call.client()).start(request)
+    show.started(call, handle, no_wait)
+    if no_wait:
+        return 0
+    result = await _watch(handle)
+    call.answer(result, f"{_table(result.members)}\n{_tally(result)}")
+    return int(bool(result.failures or result.halted))
+
+
+async def _plan(call: Invocation, request: Fleet) -> list[Member]:
+    from changeover.activities.fleet import select
+    from changeover.activities.holds import in_batches
+    from changeover.activities.planning import make_plan
+    from changeover.activities.snapshot import find
+
+    async with call.kube() as kube:
+
+        async def plan(member: Member) -> None:
+            try:
+                obj = await find(kube, member.target, member.namespace, member.uid)
+                made, _ = await make_plan(kube, obj, request.member(member.target, member.namespace, member.uid), now())
+                member.summary = made.idle or "; ".join(made.steps)
+            except Refused as error:
+                member.outcome, member.summary = "refused", str(error)
+
+        members = await select(kube, request)
+        await in_batches(plan(member) for member in members if member.outcome == "pending")
+    return members
+
+
+async def _watch(handle: Handle[FleetResult]) -> FleetResult:
+    console, result = Console(stderr=True), asyncio.create_task(handle.result())
+    try:
+        with Live(console=console, transient=True, auto_refresh=False) as live:
+            while not (await asyncio.wait([result], timeout=1 if console.is_terminal else 10))[0]:
+                with suppress(RPCError):
+                    state = FleetResult.model_validate(
+                        await handle.workflow.query("progress", rpc_timeout=timedelta(seconds=2))
+                    )
+                    rows = sorted(state.members, key=lambda member: member.outcome not in _FIRST)
+                    live.update(
+                        Text(f"{_table(rows[: max(1, console.height - 4)])}\n{_tally(state)}", no_wrap=True),
+                        refresh=True,
+                    )
+                    if not console.is_terminal:
+                        show.tell(_tally(state))
+    except asyncio.CancelledError:
+        show.tell(f"It carries on. To start nothing more: temporal workflow cancel -w {handle.id}")
+        raise
+    return result.result()
+
+
+def _table(members: list[Member]) -> str:
+    rows = [(member.namespace, member.target, member.outcome, member.summary) for member in members]
+    return show.table(("NAMESPACE", "OBJECT", "OUTCOME", "DETAIL"), rows)
+
+
+def _tally(result: FleetResult) -> str:
+    counts = ", ".join(f"{n} {outcome}" for outcome, n in Counter(m.outcome for m in result.members).items())
+    return (counts or "no object matches") + (f"; halted because {result.halted}" if result.halted else "")

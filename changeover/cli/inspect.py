@@ -1,0 +1,75 @@
+"""status, history and logs. They read Kubernetes, and need no Temporal."""
+
+from changeover.activities import lease, secrets
+from changeover.activities.snapshot import find, snapshot
+from changeover.cli import show
+from changeover.cli.options import OBJECT, Invocation, command, target
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, kind_of, kueue, pods, runtime
+from changeover.objects import Obj, flagged, now, ref, uid
+from changeover.plans.findings import findings
+from changeover.plans.suspend import paused
+from changeover.records import Ledger
+from changeover.words import count, some, span
+
+
+@command(OBJECT)
+async def status(call: Invocation, words: tuple[str, ...]) -> None:
+    async with call.kube(target(words)) as kube:
+        obj = await find(kube, target(words), call.namespace)
+        s, ledger = (
+            await snapshot(kube, obj, references=True),
+            await lease.read(kube, call.namespace, uid(obj)),
+        )
+    report = _report(s, ledger)
+    lines = [f"{ref(obj)} is {report['state']}, with {count(report['pods'], 'pod')} and {count(report['gpus'], 'GPU')}"]
+    lines += [f"{key}: {report[key]}" for key in ("waiting", "operation", "last") if report[key]]
+    lines += [f"{key}: {item}" for key in ("queued", "drift") for item in report[key]]
+    lines += [f"problem: {finding.problem}\n  mend: {finding.mend}" for finding in report["findings"]]
+    call.answer(report, "\n".join(lines))
+
+
+def _report(s: Snapshot, ledger: Ledger | None) -> Obj:
+    state: str = kind_of(s.target["kind"]).state(s)
+    waiting = some(pods.why_not_ready(pod) for pod in s.pods if state == "starting" and not pods.ready(pod))
+    if state == "suspended" and s.pods:
+        state = "suspending"
+    elif state == "suspended" and s.workload and not paused(s):
+        state, waiting = (
+            ("admitted but stuck", "") if kueue.admitted(s) else ("waiting for quota", kueue.why_waiting(s))
+        )
+    elif state == "suspended" and not flagged(s.target):
+        state = "stuck"
+    op, last = ledger and ledger.holder, ledger.past[-1] if ledger and ledger.past else None
+    began = span((now() - op.result.started_at).total_seconds()) if op else ""
+    return {
+        "state": state,
+        "pods": len(s.pods),
+        "gpus": sum(pods.gpus(pod["spec"]) for pod in s.pods),
+        "waiting": waiting,
+        "operation": op and f"{op.action}, {op.phase}, begun {began} ago ({op.ticket.workflow_id})",
+        "queued": [ticket.workflow_id for ticket in ledger.queue] if ledger else [],
+        "last": last and f"{last.operation} {last.outcome}: {last.summary}",
+        "drift": runtime.drift(s, runtime.live_runtime(s)),
+        "findings": findings(s, ledger),
+    }
+
+
+@command(OBJECT)
+async def history(call: Invocation, words: tuple[str, ...]) -> None:
+    async with call.kube(target(words)) as kube:
+        ledger = await lease.read(kube, call.namespace, uid(await find(kube, target(words), call.namespace)))
+    past = ledger.past if ledger else []
+    rows = [
+        (f"{e.started_at.astimezone():%Y-%m-%d %H:%M:%S}", e.by or "-", e.operation, e.outcome, e.summary) for e in past
+    ]
+    call.answer(past, show.table(("WHEN", "WHO", "OPERATION", "OUTCOME", "SUMMARY"), rows))
+
+
+@command(OBJECT)
+async def logs(call: Invocation, words: tuple[str, ...]) -> None:
+    async with call.kube(target(words)) as kube:
+        obj = await find(kube, target(words), call.namespace)
+        if not (kept := await secrets.load(kube, call.namespace, uid(obj), "logs")):
+            raise Refused("no log has been kept; Changeover keeps one when it suspends a running Ray job")
+    call.answer(kept, kept["log"].rstrip("\n"))

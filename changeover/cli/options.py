@@ -1,0 +1,155 @@
+"""Turns request models into flags, and flags back into requests."""
+
+import asyncio
+import functools
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, get_args, get_origin
+
+import click
+from pydantic import BaseModel
+
+from changeover import kubeconfig
+from changeover.cli import KUBE_OPTIONS
+from changeover.errors import Failed, Refused, Unsuccessful
+from changeover.requests import ObjectRequest
+from changeover.words import span
+
+if TYPE_CHECKING:
+    from changeover.activities.kube import Kube
+    from changeover.client import Changeover
+
+_NOT_FLAGS = {
+    "target",
+    "namespace",
+    "cluster",
+    "by",
+    "uid",
+    "staged",
+    "manifest",
+    "undo",
+    "operation",
+    "kinds",
+    "only",
+}
+_SHORT = {"selector": "-l", "all_namespaces": "-A"}
+
+OBJECT = click.Argument(["words"], nargs=-1, required=True, metavar="KIND/NAME")
+NO_WAIT = click.Option(["--no-wait"], is_flag=True, help="Return once it has been started.")
+DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan or the refusal. Needs no Temporal.")
+_OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
+
+
+def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.Parameter]:
+    fields = {name: field for model in models for name, field in model.model_fields.items()}
+    made: list[click.Parameter] = []
+    for name in (name for name in fields if name not in {*_NOT_FLAGS, *without}):
+        field, flag = fields[name], f"--{name.replace('_', '-')}"
+        text, default = field.description or "", field.default
+        settings: dict[str, Any] = {"default": None}
+        if field.annotation is bool:
+            settings["is_flag"], flag = True, f"{flag}/--no-{flag[2:]}" if default else flag
+        elif get_origin(field.annotation) is list:
+            settings = {"multiple": True}
+        elif name.endswith(("timeout", "bake")):
+            settings["metavar"], default = "DURATION", default and span(default).replace(" min", "m")
+        elif field.annotation is int or any(int in get_args(part) for part in get_args(field.annotation)):
+            settings["type"] = int
+        if default and not isinstance(default, bool) and not field.is_required():
+            text += f"  [default: {default}]"
+        made.append(click.Option([*filter(None, [_SHORT.get(name)]), flag], help=text, **settings))
+    return made
+
+
+def given(values: dict[str, Any]) -> dict[str, Any]:
+    """Only the flags that were typed, so that the model's defaults apply."""
+    return {k: list(v) if isinstance(v, tuple) else v for k, v in values.items() if v is not None and v != ()}
+
+
+def target(words: tuple[str, ...]) -> str:
+    """`rayjob/train` and `rayjob train` are the same."""
+    if len(words) > 2 or (len(words) == 2 and "/" in words[0]):
+        raise Refused("name one object; for several, use -l SELECTOR")
+    return ObjectRequest.parse({"target": "/".join(words)}).target
+
+
+@dataclass
+class Invocation:
+    """What every command is told: where to act, and how to answer."""
+
+    given_namespace: str | None
+    context: str | None
+    files: str | None
+    as_json: bool
+
+    @functools.cached_property
+    def cluster(self) -> kubeconfig.Cluster | None:
+        return kubeconfig.find(self.context, self.files)
+
+    @property
+    def namespace(self) -> str:
+        chosen = self.given_namespace or (self.cluster.namespace if self.cluster else "default")
+        return ObjectRequest.parse({"target": "rayjob/any", "namespace": chosen}).namespace
+
+    async def client(self) -> "Changeover":
+        from changeover.client import Changeover
+
+        return await Changeover.connect(context=self.context, kubeconfig_files=self.files)
+
+    @asynccontextmanager
+    async def kube(self, about: str = "") -> AsyncIterator["Kube"]:
+        from changeover.activities.kube import ApiError, Kube
+
+        try:
+            async with Kube(self.cluster or kubeconfig.require()) as kube:
+                yield kube
+        except (ApiError, Refused) as error:
+            kind = Failed if isinstance(error, ApiError) and error.transient else Refused
+            raise kind(f"{about}: {error}".removeprefix(": ")) from None
+
+    def answer(self, value: Any, text: str | Callable[[], None]) -> None:
+        if self.as_json:
+            click.echo(json.dumps(value, indent=2, default=_plain))
+        elif callable(text):
+            text()
+        else:
+            click.echo(text)
+
+
+def _plain(value: Any) -> Any:
+    return value.model_dump(mode="json", exclude_none=True) if isinstance(value, BaseModel) else str(value)
+
+
+def command(
+    *params: click.Parameter, name: str | None = None
+) -> Callable[[Callable[..., Awaitable[int | None]]], click.Command]:
+    """An async command that takes an Invocation first, and may return an exit status."""
+
+    def wrap(run: Callable[..., Awaitable[int | None]]) -> click.Command:
+        def callback(output: str | None, **values: Any) -> None:
+            ctx = click.get_current_context()
+            where = [values.pop(k) or ctx.find_root().params.get(k) for k in ("namespace", "context", "kubeconfig")]
+            call = Invocation(where[0], where[1], where[2], output == "json")
+
+            async def main() -> int:
+                return await run(call, **values) or 0
+
+            try:
+                ctx.exit(asyncio.run(main()))
+            except Unsuccessful as error:
+                outcome = "refused" if isinstance(error, Refused) else "failed"
+                call.answer(error.result or {"outcome": outcome, "summary": str(error)}, lambda: None)
+                raise
+            except KeyboardInterrupt:
+                ctx.exit(130)
+
+        return click.Command(
+            name or run.__name__,
+            callback=callback,
+            params=[*params, *KUBE_OPTIONS, _OUTPUT],
+            help=run.__doc__,
+        )
+
+    return wrap

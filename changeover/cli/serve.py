@@ -1,0 +1,131 @@
+"""worker, release and ui."""
+
+import asyncio
+import sys
+from contextlib import AsyncExitStack, suppress
+
+import click
+
+from changeover import kubeconfig
+from changeover.cli import show
+from changeover.cli.options import Invocation, command, target
+from changeover.errors import Refused
+from changeover.objects import uid
+from changeover.requests import Guard, ObjectRequest
+from changeover.results import Result
+
+_NAMESPACES = click.Option(
+    ["--namespaces"],
+    envvar="CHANGEOVER_NAMESPACES",
+    default="",
+    help="Serve only these, with commas between.",
+)
+_CAP = click.Option(
+    ["--guard-cap"],
+    envvar="CHANGEOVER_GUARD_CAP",
+    default="60s",
+    show_default=True,
+    metavar="DURATION",
+    help="The most time that a guarded job gets to save when someone else suspends it.",
+)
+
+
+def _namespaces(call: Invocation, listed: str) -> list[str]:
+    names = [name.strip() for name in listed.split(",") if name.strip()] or list(filter(None, [call.given_namespace]))
+    return [ObjectRequest.parse({"target": "rayjob/any", "namespace": name}).namespace for name in names]
+
+
+def _cap(text: str) -> float:
+    return Guard.parse({"target": "rayjob/any", "cap": text}).cap
+
+
+@command(
+    _NAMESPACES,
+    _CAP,
+    click.Option(["--listen"], metavar="[HOST]:PORT", help="Serve /healthz, /readyz and /metrics here."),
+    click.Option(["--cluster-alias"], multiple=True, help="Another fingerprint by which users know this cluster."),
+)
+async def worker(
+    call: Invocation, namespaces: str, guard_cap: str, listen: str | None, cluster_alias: tuple[str, ...]
+) -> None:
+    from changeover.client import connect_configured, task_queue
+    from changeover.worker import process
+    from changeover.worker.plugin import ChangeoverPlugin
+
+    if listen and not listen.rpartition(":")[2].isdigit():
+        raise Refused("--listen takes [HOST]:PORT, such as :8080")
+    process.log_as_json()
+    cluster = call.cluster or kubeconfig.require()
+    plugin = ChangeoverPlugin(
+        namespaces=_namespaces(call, namespaces),
+        guard_cap=_cap(guard_cap),
+        cluster=cluster,
+        aliases=cluster_alias,
+    )
+    if not (client := await connect_configured()):
+        raise Refused("no Temporal is configured: set TEMPORAL_ADDRESS, or a profile")
+    running = process.make_worker(client, task_queue(), plugin)
+    async with AsyncExitStack() as stack:
+        if listen:
+            await stack.enter_async_context(process.serve_health(running, listen))
+        await process.run(running, process.on_signal())
+
+
+@command(
+    click.Argument(["words"], nargs=-1, metavar="KIND/NAME | --expired | --all"),
+    click.Option(["--force"], is_flag=True, help="Take the object's turn even if it has not expired."),
+    click.Option(["--expired"], is_flag=True, help="Every operation and hold that nothing is working on."),
+    click.Option(["--all", "everything"], is_flag=True, help="Every operation and hold, the guard's included."),
+    click.Option(["-A", "--all-namespaces"], is_flag=True, help="Look in every namespace."),
+    _NAMESPACES,
+    _CAP,
+)
+async def release(
+    call: Invocation,
+    words: tuple[str, ...],
+    force: bool,
+    expired: bool,
+    everything: bool,
+    all_namespaces: bool,
+    namespaces: str,
+    guard_cap: str,
+) -> None:
+    from changeover.activities.snapshot import find
+    from changeover.activities.sweep import sweep
+    from changeover.worker.release import release as recover
+
+    if bool(words) + expired + everything != 1 or (force and not words):
+        raise Refused("give one of KIND/NAME (with --force if need be), --expired and --all")
+    named, cap = target(words) if words else None, _cap(guard_cap)
+    scopes = (
+        [call.namespace] if named else [""] if all_namespaces else _namespaces(call, namespaces) or [call.namespace]
+    )
+    async with call.kube(named or "") as kube:
+
+        async def one(scope: str) -> tuple[list[Result], list[str]]:
+            # What is merely held goes first: a recovery can take as long as a job takes to save.
+            freed = [] if named else await sweep(kube, scope, cap)
+            results = await recover(kube, scope, show.tell, target=named, force=force or everything)
+            if everything:
+                freed += await sweep(kube, scope, cap, everything=True)
+            if named:
+                with suppress(*[Refused] * bool(results)):
+                    freed += await sweep(kube, scope, cap, only=uid(await find(kube, named, scope)))
+            return results, freed
+
+        done = await asyncio.gather(*map(one, scopes))
+    results, freed = (
+        [r for listed, _ in done for r in listed],
+        [what for _, listed in done for what in listed],
+    )
+    lines = [*map(show.headline, results), *(f"let go of {what}" for what in freed)]
+    call.answer({"operations": results, "holds": freed}, "\n".join(lines) or "Nothing needed releasing.")
+
+
+@command()
+async def ui(call: Invocation) -> None:
+    if not (link := (await call.client()).link()):
+        raise Refused("set CHANGEOVER_UI_URL to the address of your Temporal's UI")
+    call.answer({"link": link}, link)
+    if sys.stdout.isatty():
+        click.launch(link)

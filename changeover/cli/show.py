@@ -1,0 +1,120 @@
+"""Live progress and results, for a terminal or a log."""
+
+import asyncio
+import shutil
+import sys
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+import click
+
+from changeover.cli.options import Invocation
+from changeover.errors import Unsuccessful
+from changeover.results import FleetResult, Result
+from changeover.words import span
+
+if TYPE_CHECKING:
+    from changeover.client import Handle
+
+_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
+
+
+def tell(text: str, **style: object) -> None:
+    """For the person. Standard output is kept for the answer."""
+    click.secho(text, err=True, **style)  # type: ignore[arg-type]
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    cells = [list(map(str, row)) for row in (header, *rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def notes(listed: Iterable[str]) -> None:
+    for note in listed:
+        tell(f"note: {note}", fg="yellow")
+
+
+class Ticker:
+    """One line per step. On a terminal the current one is redrawn; in a log, what it waits for is added."""
+
+    def __init__(self, handle: "Handle[Result]") -> None:
+        self.handle, self.step, self.detail = handle, "Waiting for a worker", ""
+        self.live, self.since, self.logged = sys.stderr.isatty(), time.monotonic(), 0.0
+
+    async def steps(self) -> None:
+        async for progress in self.handle.progress():
+            self.step, self.detail, self.since = progress.step, "", time.monotonic()
+            if progress.done:
+                self.clear()
+                mark = click.style("✓", fg="green") if progress.ok else click.style("✗", fg="red")
+                tell(f"{mark} {progress.step} {click.style(f'({span(progress.seconds)})', dim=True)}")
+                self.step = ""
+
+    async def details(self) -> None:
+        while True:
+            await asyncio.sleep(1)
+            detail = await self.handle.waiting_for() or self.detail
+            quiet = time.monotonic() - max(self.logged, self.since)
+            if not self.live and self.step and quiet > (3 if self.logged < self.since else 15):
+                tell(f"… {self.step}{': ' * bool(detail)}{detail}")
+                self.logged = time.monotonic()
+            self.detail = detail
+
+    async def draw(self) -> None:
+        while self.live:
+            line = f"{_SPINNER[int(time.monotonic() * 10) % 10]} {self.step}{': ' * bool(self.detail)}{self.detail}"
+            self.clear()
+            click.echo(line[: shutil.get_terminal_size().columns - 1], nl=False, err=True)
+            await asyncio.sleep(0.1)
+
+    def clear(self) -> None:
+        if self.live:
+            click.echo("\r\033[K", nl=False, err=True)
+
+
+async def watch(handle: "Handle[Result]") -> Result:
+    ticker = Ticker(handle)
+    tasks = [asyncio.create_task(part()) for part in (ticker.steps, ticker.details, ticker.draw)]
+    try:
+        await asyncio.wait(tasks[:1])
+        return await handle.result()
+    except asyncio.CancelledError:
+        tell("\nIt carries on in the background. `changeover status` shows it, and `changeover abort` cancels it.")
+        raise
+    except Unsuccessful as error:
+        notes(error.result.notes if error.result else [])
+        raise
+    finally:
+        ticker.clear()
+        for task in tasks:
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            await asyncio.gather(*tasks, return_exceptions=True)
+
+
+def started(call: Invocation, handle: "Handle[Result] | Handle[FleetResult]", no_wait: bool) -> None:
+    if no_wait:
+        call.answer({"workflow_id": handle.id, "link": handle.link}, handle.id)
+    if handle.link or not no_wait:
+        tell(handle.link or f"workflow {handle.id}", dim=True)
+
+
+async def follow(call: Invocation, handle: "Handle[Result]", no_wait: bool = False) -> int:
+    started(call, handle, no_wait)
+    if no_wait:
+        return 0
+    result = await watch(handle)
+    notes(result.notes)
+    call.answer(result, headline(result))
+    return int(result.outcome == "waiting")
+
+
+def headline(result: Result) -> str:
+    took = ((result.finished_at or result.started_at) - result.started_at).total_seconds()
+    outcome = click.style(
+        result.outcome, bold=True, fg="green" if result.outcome in ("done", "unchanged") else "yellow"
+    )
+    return f"{result.operation} {result.target} {outcome} in {span(took)}: {result.summary}"

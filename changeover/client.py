@@ -1,0 +1,219 @@
+"""The Python client. The CLI is built on it."""
+
+import getpass
+import json
+import os
+import secrets
+import socket
+from collections.abc import AsyncIterator
+from datetime import timedelta
+from typing import Generic, NamedTuple, Self, TypeVar, overload
+from urllib.parse import quote
+
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.envconfig import ClientConfig
+from temporalio.exceptions import ApplicationError
+from temporalio.service import RPCError
+
+from changeover import kubeconfig, names
+from changeover.errors import Failed, Refused
+from changeover.objects import now
+from changeover.requests import Fleet, ObjectRequest, Request
+from changeover.results import FleetResult, Result
+
+R = TypeVar("R", Result, FleetResult)
+Q = TypeVar("Q", bound=Request)
+
+
+class Progress(NamedTuple):
+    step: str
+    done: bool
+    seconds: float
+    ok: bool = True
+
+
+class Handle(Generic[R]):
+    """A started operation. Dropping it stops nothing."""
+
+    def __init__(self, workflow: WorkflowHandle[object, object], model: type[R], link: str | None) -> None:
+        self.workflow, self.id, self.link = workflow, workflow.id, link
+        self._model: type[R] = model
+
+    async def result(self) -> R:
+        """Raises Refused or Failed."""
+        try:
+            return self._model.model_validate(await self.workflow.result())
+        except WorkflowFailureError as error:
+            if not isinstance(cause := error.cause, ApplicationError):
+                raise Failed(f"{cause}; a worker will finish or undo whatever it had begun") from None
+            failure = (Refused if cause.type == "Refused" else Failed)(cause.message)
+            failure.result = Result.model_validate(cause.details[0]) if cause.details else None
+            raise failure from None
+        except RPCError as error:
+            raise Failed(f"lost sight of {self.id}, which carries on: {error.message}") from None
+
+    async def cancel(self) -> None:
+        """Undoes the operation if it has not reached its commit point. A fleet starts nothing new."""
+        await self.workflow.cancel()
+
+    async def progress(self) -> AsyncIterator[Progress]:
+        """Each step as it begins and ends, read from the history."""
+        step, began = "", now()
+        async for event in self.workflow.fetch_history_events(wait_new_event=True):
+            kind, at = event.WhichOneof("attributes") or "", event.event_time.ToDatetime(began.tzinfo)
+            if kind == "activity_task_scheduled_event_attributes":
+                step, began = json.loads(event.user_metadata.summary.data or b'""'), at
+                yield Progress(step, False, 0)
+            elif kind.startswith(("activity_task_completed", "activity_task_failed", "activity_task_cancel_")):
+                yield Progress(step, True, (at - began).total_seconds(), "failed" not in kind)
+
+    async def waiting_for(self) -> str:
+        """What the current step last said that it waits for."""
+        for pending in (await self.workflow.describe()).raw_description.pending_activities:
+            return str(next((json.loads(payload.data) for payload in pending.heartbeat_details.payloads), ""))
+        return ""
+
+
+class Changeover:
+    """`connect()` finds Temporal and Kubernetes as the CLI does. Or pass a Temporal client of your own."""
+
+    def __init__(
+        self,
+        temporal: Client,
+        *,
+        task_queue: str = names.TASK_QUEUE,
+        cluster: kubeconfig.Cluster | None = None,
+        ui: str | None = None,
+    ) -> None:
+        self.temporal, self.task_queue, self.cluster, self.ui = temporal, task_queue, cluster, ui
+
+    @classmethod
+    async def connect(cls, *, context: str | None = None, kubeconfig_files: str | None = None) -> Self:
+        if temporal := await connect_configured():
+            cluster = kubeconfig.find(context, kubeconfig_files)
+            return cls(temporal, task_queue=task_queue(), cluster=cluster, ui=_ui(temporal))
+        from changeover.embedded import Home
+
+        home = Home.of(cluster := kubeconfig.require(context, kubeconfig_files))
+        server = await home.open(cluster)
+        temporal = await Client.connect(server["address"], data_converter=home.converter())
+        return cls(temporal, cluster=cluster, ui=server["ui"])
+
+    @overload
+    async def run(self, request: ObjectRequest) -> Result: ...
+    @overload
+    async def run(self, request: Fleet) -> FleetResult: ...
+    async def run(self, request: ObjectRequest | Fleet) -> Result | FleetResult:
+        """Starts an operation and waits for it. Raises Refused or Failed."""
+        return await (await self.start(request)).result()
+
+    @overload
+    async def start(self, request: ObjectRequest) -> Handle[Result]: ...
+    @overload
+    async def start(self, request: Fleet) -> Handle[FleetResult]: ...
+    async def start(self, request: ObjectRequest | Fleet) -> Handle[Result] | Handle[FleetResult]:
+        request = self.complete(request)
+        if isinstance(request, Fleet):
+            scope = "all namespaces" if request.all_namespaces else request.namespace
+            summary = f"{request.operation} a fleet in {scope}"
+            return await self._start(request, f"fleet/{request.operation}", summary, FleetResult)
+        if any(getattr(request, field, None) for field in request.private):
+            request = await self._stage(request)
+        name = f"{request.namespace}/{request.target}/{request.action}"
+        return await self._start(request, name, f"{request.action} {request.target} in {request.namespace}", Result)
+
+    async def promote(self, target: str, namespace: str | None = None) -> Handle[Result]:
+        """Lets a paused rollout go on."""
+        handle = await self.current(target, namespace, ("Rollout",))
+        await handle.workflow.signal("promote", "promote")
+        return handle
+
+    async def abort(self, target: str, namespace: str | None = None) -> Handle[Result]:
+        """Cancels the object's current operation. Its result then raises Failed, unless it was too late."""
+        handle = await self.current(target, namespace, ("Rollout", "Restart", "Suspend", "Resume"))
+        await handle.cancel()
+        return handle
+
+    async def current(self, target: str, namespace: str | None, types: tuple[str, ...]) -> Handle[Result]:
+        """The earliest running operation on an object, however it was started."""
+        request = self.complete(
+            ObjectRequest.parse({"target": target} | ({"namespace": namespace} if namespace else {}))
+        )
+        name, found = f"{request.namespace}/{request.target}", []
+        search = f"ExecutionStatus = 'Running' AND WorkflowType IN ({', '.join(map(repr, types))})"
+        async for run in self.temporal.list_workflows(search):
+            memo = run.raw_info.memo.fields
+            if run.task_queue == self.task_queue and "object" in memo and json.loads(memo["object"].data) == name:
+                found.append(run)
+        if not found:
+            raise Refused(f"no {' or '.join(types).lower()} of {request.target} is under way in {request.namespace}")
+        first = min(found, key=lambda run: run.start_time)
+        return Handle(self.temporal.get_workflow_handle(first.id, run_id=first.run_id), Result, self.link(first.id))
+
+    def complete(self, request: Q) -> Q:
+        """Fills in what the caller's surroundings say: the namespace, the cluster and who asks."""
+        known = {"by": f"{_login()}@{socket.gethostname()}"}
+        if self.cluster:
+            known |= {"namespace": self.cluster.namespace, "cluster": self.cluster.fingerprint}
+        return request.model_copy(update={k: v for k, v in known.items() if k not in request.model_fields_set})
+
+    def link(self, workflow_id: str = "") -> str | None:
+        page = f"{self.ui}/namespaces/{quote(self.temporal.namespace, safe='')}/workflows"
+        return self.ui and (f"{page}/{quote(workflow_id, safe='')}" if workflow_id else page)
+
+    async def _start(self, request: Request, name: str, summary: str, model: type[R]) -> Handle[R]:
+        name = f"{name}-{now():%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
+        memo = {"object": f"{request.namespace}/{request.target}"} if isinstance(request, ObjectRequest) else None
+        workflow = await self.temporal.start_workflow(
+            request.action.title(),
+            request.json_value(),
+            id=name,
+            task_queue=self.task_queue,
+            static_summary=summary,
+            memo=memo,
+            rpc_timeout=timedelta(seconds=30),
+        )
+        return Handle(workflow, model, self.link(name))
+
+    async def _stage(self, request: ObjectRequest) -> ObjectRequest:
+        from changeover.activities import secrets as staging
+        from changeover.activities.kube import ApiError, Kube
+        from changeover.activities.snapshot import find
+
+        if request.staged:
+            raise Refused("`staged` cannot go with the fields that it stands in for")
+        try:
+            async with Kube(self.cluster or kubeconfig.require()) as kube:
+                target = await find(kube, request.target, request.namespace, request.uid)
+                return await staging.stage(kube, target, request)
+        except (ApiError, Refused) as error:
+            raise Refused(f"{request.target}: {error}") from None
+
+
+def task_queue() -> str:
+    return os.environ.get("CHANGEOVER_TASK_QUEUE") or names.TASK_QUEUE
+
+
+async def connect_configured() -> Client | None:
+    """The Temporal that the standard settings name, if they name one."""
+    try:
+        settings = ClientConfig.load_client_connect_config()
+        return await Client.connect(**settings) if settings.get("target_host") else None
+    except RuntimeError as error:
+        raise Failed(f"cannot connect to Temporal: {error}") from None
+
+
+def _ui(temporal: Client) -> str | None:
+    host, _, port = temporal.service_client.config.target_host.rpartition(":")
+    if given := os.environ.get("CHANGEOVER_UI_URL"):
+        return given.rstrip("/")
+    if host.endswith((".tmprl.cloud", ".temporal.io")):
+        return "https://cloud.temporal.io"
+    return f"http://{host}:8233" if host in ("localhost", "127.0.0.1") and port == "7233" else None
+
+
+def _login() -> str:
+    try:
+        return getpass.getuser()
+    except (KeyError, OSError):  # a container's user often has no name
+        return f"uid {os.getuid()}"

@@ -1,0 +1,96 @@
+"""The questions that every kind answers."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from typing import Literal
+
+from changeover import names
+from changeover.objects import Obj, Patch, Query, annotation, flagged, label, managers
+from changeover.records import Mark, Stop
+
+State = Literal["starting", "running", "suspending", "suspended", "finished", "failed", "invalid"]
+
+
+@dataclass
+class Snapshot:
+    """A target and what belongs to it, as read at one moment."""
+
+    target: Obj
+    parts: list[Obj] = field(default_factory=list)
+    pods: list[Obj] = field(default_factory=list)
+    workload: Obj | None = None
+
+    def all(self, kind: str) -> list[Obj]:
+        return [obj for obj in (self.target, *self.parts) if obj["kind"] == kind]
+
+    def one(self, kind: str) -> Obj | None:
+        return next(iter(self.all(kind)), None)
+
+
+def suspended_by_us(target: Obj) -> bool:
+    """Our mark alone proves nothing: someone may have resumed the object since, and suspended it again."""
+    ours = names.MANAGER in managers(target, "spec", "suspend") or label(target, "kueue.x-k8s.io/queue-name")
+    return flagged(target) and bool(ours and annotation(target, names.SUSPENDED))
+
+
+class Kind(ABC):
+    name: str
+    operator: str
+    runs_ray = False
+    """Ray's work is ended through Ray, and its pods are then hurried. Others save in their own grace period."""
+    patience = 0.0
+    """How long the operator gets to carry a change to the target's parts before we do."""
+
+    @abstractmethod
+    def parts(self, target: Obj) -> list[Query]:
+        """Where the objects between the target and its pods are."""
+
+    def references(self, target: Obj) -> list[Query]:
+        """Objects that the target uses and does not own. Only plans read them."""
+        return []
+
+    @abstractmethod
+    def selectors(self, s: Snapshot) -> list[str]:
+        """Label selectors for the pods. `s.pods` is not filled in yet."""
+
+    def claims(self, s: Snapshot, pod: Obj) -> bool:
+        """Whether a selected pod counts."""
+        return True
+
+    @abstractmethod
+    def state(self, s: Snapshot) -> State: ...
+
+    @abstractmethod
+    def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
+        """How to end the current run. Raises Refused if it cannot be ended."""
+
+    def check_stop(self, s: Snapshot) -> list[str]:
+        """What the user should know before a suspend."""
+        return []
+
+    @abstractmethod
+    def stopping(self, s: Snapshot, stop: Stop) -> bool:
+        """Whether the run's end no longer depends on the flag. This is the commit point."""
+
+    def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
+        """With the flag set, the next write towards `stopping` that the operator has not made."""
+        return None
+
+    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+        """What the user should know before a resume. Raises Refused if it would do harm."""
+        return []
+
+    def start_spec(self, s: Snapshot) -> Obj:
+        return {"suspend": False}
+
+    def push_start(self, s: Snapshot) -> Patch | None:
+        """With the flag cleared, the next write towards running that the operator has not made."""
+        return None
+
+    def images(self, s: Snapshot) -> dict[str, str]:
+        """The images that a resume must keep."""
+        return {}
+
+    def unattended(self, s: Snapshot) -> str | None:
+        """A name for someone else's change that needs the guard's care now. It may not read `s.pods`."""
+        return None

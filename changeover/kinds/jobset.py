@@ -1,0 +1,81 @@
+"""JobSet. Its pods save within their own grace period, and only the Job controller may delete them."""
+
+from changeover.kinds import pods
+from changeover.kinds.base import Kind, Snapshot, State
+from changeover.objects import Obj, Patch, Query, deleting, dig, flagged, is_true, name, namespace, uid
+from changeover.records import Mark, Stop
+
+NAME = "jobset.sigs.k8s.io/jobset-name"
+
+
+def templates(jobset_spec: Obj) -> dict[str, Obj]:
+    """Each replicated job's pod template."""
+    jobs = jobset_spec.get("replicatedJobs", [])
+    return {job["name"]: dig(job, "template", "spec", "template", default={}) for job in jobs}
+
+
+def images(jobset_spec: Obj) -> dict[str, str]:
+    return {
+        f"{job}/{container['name']}": container.get("image", "")
+        for job, template in templates(jobset_spec).items()
+        for container in pods.containers(template.get("spec", {}))
+    }
+
+
+def _unfinished(s: Snapshot) -> list[Obj]:
+    return [job for job in s.all("Job") if not (is_true(job, "Complete") or is_true(job, "Failed"))]
+
+
+class JobSet(Kind):
+    name = "JobSet"
+    operator = "JobSet"
+    patience = 2.0
+
+    def parts(self, target: Obj) -> list[Query]:
+        return [Query("Job", namespace(target), labels=f"{NAME}={name(target)}")]
+
+    def selectors(self, s: Snapshot) -> list[str]:
+        return [f"{NAME}={name(s.target)}"]
+
+    def claims(self, s: Snapshot, pod: Obj) -> bool:
+        # A finished pod, such as an initializer's, holds nothing and is kept for its log.
+        return deleting(pod) or not pods.ended(pod)
+
+    def state(self, s: Snapshot) -> State:
+        jobset = s.one("JobSet")
+        if is_true(s.target, "Failed") or (jobset and is_true(jobset, "Failed")):
+            return "failed"
+        if is_true(s.target, "Complete") or (jobset and is_true(jobset, "Completed")):
+            return "finished"
+        if not jobset or flagged(jobset):
+            return "suspending" if s.pods else "suspended"
+        jobs = _unfinished(s)
+        wanted = sum(_size(job) for job in jobs)
+        running = sum(dig(pod, "status", "phase") == "Running" and not deleting(pod) for pod in s.pods)
+        return "running" if jobs and not any(map(flagged, jobs)) and running >= wanted else "starting"
+
+    def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
+        jobset, earlier = s.one("JobSet"), Mark.on(s.target)
+        mark = Mark(version=1, digests=pods.digests(s.pods))
+        if jobset:
+            mark.jobset, mark.images = uid(jobset), self.images(s)
+        keep = earlier if earlier and not s.pods and flagged(s.target) else mark
+        return Stop(run=mark.jobset or "", pods=self.selectors(s), spec={"suspend": True}, mark=keep)
+
+    def stopping(self, s: Snapshot, stop: Stop) -> bool:
+        asked = flagged(s.target) and all(map(flagged, [*s.all("JobSet"), *_unfinished(s)]))
+        return self.state(s) in ("finished", "failed") or (asked and all(map(deleting, s.pods)))
+
+    def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
+        lagging = [obj for obj in (*s.all("JobSet"), *_unfinished(s)) if not flagged(obj)]
+        return Patch(lagging[0], {"spec": {"suspend": True}}) if lagging and flagged(s.target) else None
+
+    def images(self, s: Snapshot) -> dict[str, str]:
+        return images(dig(s.one("JobSet"), "spec", default={}))
+
+
+def _size(job: Obj) -> int:
+    """How many pods a running Job has."""
+    parallelism = int(job["spec"].get("parallelism", 1))
+    left = job["spec"].get("completions", parallelism) - dig(job, "status", "succeeded", default=0)
+    return min(parallelism, int(left))

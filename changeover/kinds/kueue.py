@@ -1,0 +1,56 @@
+"""Kueue undoes any flip of `spec.suspend` on what it manages. The switch is its Workload's `spec.active`."""
+
+from changeover.errors import Refused
+from changeover.kinds.base import Snapshot
+from changeover.objects import Obj, Query, condition, deleting, dig, is_true, label, name, namespace, uid
+
+QUEUE = "kueue.x-k8s.io/queue-name"
+_PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
+
+
+def query(target: Obj) -> Query:
+    if prebuilt := label(target, _PREBUILT) or dig(target, "metadata", "annotations", _PREBUILT):
+        return Query("Workload", namespace(target), prebuilt)
+    return Query("Workload", namespace(target), labels=f"kueue.x-k8s.io/job-uid={uid(target)}")
+
+
+def current(workloads: list[Obj]) -> Obj | None:
+    """Kueue replaces Workloads, so the answer holds only for the moment."""
+    live = [w for w in workloads if not deleting(w) and not is_true(w, "Finished")]
+    return max(live, key=lambda w: w["metadata"]["creationTimestamp"], default=None)
+
+
+def manages(s: Snapshot) -> bool:
+    return bool(s.workload or label(s.target, QUEUE))
+
+
+def active(workload: Obj) -> bool:
+    return bool(dig(workload, "spec", "active", default=True))
+
+
+def admitted(s: Snapshot) -> bool:
+    """Whether the target may run: Kueue has admitted it, or has no say."""
+    if not s.workload:
+        return not manages(s)
+    return active(s.workload) and is_true(s.workload, "Admitted") and not is_true(s.workload, "Evicted")
+
+
+def why_waiting(s: Snapshot) -> str:
+    reason = condition(s.workload, "QuotaReserved").get("message", "") if s.workload else ""
+    return f"waiting for quota in queue {label(s.target, QUEUE)}" + (f": {reason}" if reason else "")
+
+
+def check(s: Snapshot) -> None:
+    remote = dig(s.target, "spec", "managedBy") == "kueue.x-k8s.io/multikueue"
+    if remote or label(s.target, "kueue.x-k8s.io/multikueue-origin"):
+        raise Refused("MultiKueue runs it across clusters, where its pods and images cannot be vouched for")
+    if manages(s) and not s.workload:
+        raise Refused(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
+
+
+def check_start(s: Snapshot) -> None:
+    reason = condition(s.workload, "Evicted").get("reason", "") if s.workload else ""
+    if s.workload and not active(s.workload) and reason.startswith("Deactivated") and reason != "Deactivated":
+        raise Refused(
+            f"Kueue deactivated it itself ({reason}); to overrule that, set spec.active on workload/{name(s.workload)}"
+        )

@@ -1,0 +1,73 @@
+"""What pods say about themselves."""
+
+from changeover.objects import Obj, age, condition, deleting, dig, finalizers, is_true, name
+
+# KubeRay adds these itself, and neither has anything to save.
+_KUBERAY_SIDECARS = ("autoscaler", "ray-job-submitter")
+DEFAULT_GRACE = 30
+
+
+def ready(pod: Obj) -> bool:
+    return is_true(pod, "Ready") and not deleting(pod)
+
+
+def ended(pod: Obj) -> bool:
+    return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def unscheduled(pod: Obj) -> bool:
+    return not dig(pod, "spec", "nodeName")
+
+
+def containers(spec: Obj) -> list[Obj]:
+    return [*spec.get("initContainers", []), *spec.get("containers", [])]
+
+
+def gpus(spec: Obj) -> int:
+    limits = (dig(c, "resources", "limits", default={}).items() for c in spec.get("containers", []))
+    amounts = (str(n) for limit in limits for key, n in limit if key.endswith("/gpu") or "/mig-" in key)
+    return sum(int(amount) for amount in amounts if amount.isdigit())
+
+
+def grace(pod: Obj) -> int:
+    return int(dig(pod, "spec", "terminationGracePeriodSeconds", default=DEFAULT_GRACE))
+
+
+def needs_its_grace(pod: Obj) -> bool:
+    spec = pod["spec"]
+    own = [c for c in spec["containers"] if c["name"] not in _KUBERAY_SIDECARS]
+    own += [c for c in spec.get("initContainers", []) if c.get("restartPolicy") == "Always"]
+    return len(own) > 1 or grace(pod) != DEFAULT_GRACE or any(dig(c, "lifecycle", "preStop") for c in own)
+
+
+def statuses(pod: Obj) -> list[Obj]:
+    status = pod.get("status", {})
+    return [*status.get("initContainerStatuses", []), *status.get("containerStatuses", [])]
+
+
+def digests(pods: list[Obj]) -> dict[str, str]:
+    """The bytes that each image name pulled."""
+    found: dict[str, str] = {}
+    for pod in pods:
+        images = {c["name"]: c["image"] for c in containers(pod["spec"])}
+        found |= {images[s["name"]]: s["imageID"].rpartition("@")[2] for s in statuses(pod) if s.get("imageID")}
+    return found
+
+
+def waiting_reason(pod: Obj) -> str:
+    return next(filter(None, (dig(s, "state", "waiting", "reason") for s in statuses(pod))), "")
+
+
+def why_not_ready(pod: Obj) -> str:
+    if unscheduled(pod):
+        return f"pod {name(pod)} is pending: {condition(pod, 'PodScheduled').get('message', 'not scheduled')}"
+    return f"pod {name(pod)} is not ready: {waiting_reason(pod) or dig(pod, 'status', 'phase')}"
+
+
+def why_not_gone(pod: Obj) -> str:
+    text = f"pod {name(pod)} on node {dig(pod, 'spec', 'nodeName', default='(none)')}"
+    if finalizers(pod):
+        text += f", with finalizer {', '.join(finalizers(pod))}"
+    if deleting(pod) and age(pod["metadata"]["deletionTimestamp"]) > 10:
+        text += ", is past its grace; check the node or the finalizer's owner, since we never force a delete"
+    return text

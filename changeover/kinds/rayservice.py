@@ -1,0 +1,75 @@
+"""RayService. Suspending it deletes its Services, after which its requests can be drained."""
+
+from changeover.errors import Refused
+from changeover.kinds import kueue, ray
+from changeover.kinds.base import Snapshot, State
+from changeover.objects import Obj, Query, dig, flagged, is_true, name, namespace, uid
+from changeover.records import Mark, Pin, Stop
+
+_ADDRESSES = "KubeRay deletes the Services on suspend, so their addresses may change on resume"
+
+
+def active(service: Obj) -> str:
+    return str(dig(service, "status", "activeServiceStatus", "rayClusterName", default=""))
+
+
+def pending(service: Obj) -> str:
+    return str(dig(service, "status", "pendingServiceStatus", "rayClusterName", default=""))
+
+
+def observed(service: Obj) -> bool:
+    """Whether KubeRay has seen the current spec."""
+    return bool(dig(service, "status", "observedGeneration") == service["metadata"]["generation"])
+
+
+def refuse_kueue(s: Snapshot) -> None:
+    if kueue.manages(s):
+        raise Refused("Kueue manages this RayService, and would suspend the serving cluster on any change")
+
+
+class RayService(ray.ClusterOwner):
+    name = "RayService"
+
+    def parts(self, target: Obj) -> list[Query]:
+        # Not by origin label: a rollout takes that off the cluster that it holds.
+        return [Query("RayCluster", namespace(target), labels="ray.io/originated-from-crd=RayService")]
+
+    def clusters(self, s: Snapshot) -> list[str]:
+        return [name(cluster) for cluster in s.parts]
+
+    def state(self, s: Snapshot) -> State:
+        if is_true(s.target, "Suspending"):
+            return "suspending"
+        if is_true(s.target, "Suspended"):
+            return "suspended"
+        return "running" if is_true(s.target, "Ready") and active(s.target) else "starting"
+
+    def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
+        refuse_kueue(s)
+        serving = next((c for c in s.parts if name(c) == active(s.target)), None)
+        for cluster in s.parts:
+            ray.require_kuberay(cluster, (1, 7), "suspending a RayService")
+        if notice:
+            ray.refuse_notice_under_redis(serving)
+        return Stop(
+            run=",".join(sorted(map(uid, s.parts))),
+            holds=[Pin.of(cluster) for cluster in s.parts],
+            pods=self.pinned_selectors(s),
+            spec={"suspend": True},
+            mark=Mark(version=1),
+            cluster=Pin.of(serving) if serving else None,
+            notice="requests" if notice and serving else None,
+        )
+
+    def stopping(self, s: Snapshot, stop: Stop) -> bool:
+        return self.state(s) in ("suspending", "suspended")
+
+    def check_stop(self, s: Snapshot) -> list[str]:
+        return [_ADDRESSES]
+
+    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+        refuse_kueue(s)
+        return [_ADDRESSES] if flagged(s.target) else []
+
+    def unattended(self, s: Snapshot) -> str | None:
+        return pending(s.target) if active(s.target) and pending(s.target) and not flagged(s.target) else None

@@ -1,0 +1,52 @@
+"""TrainJob. Once its runtime has been edited, Trainer can no longer write to the JobSet, so we do."""
+
+import copy
+
+from changeover.errors import Refused
+from changeover.kinds import jobset, runtime
+from changeover.kinds.base import Snapshot
+from changeover.objects import Obj, Patch, Query, deleting, flagged, name, namespace, uid
+from changeover.records import Mark
+
+
+class TrainJob(jobset.JobSet):
+    name = "TrainJob"
+    operator = "Kubeflow Trainer"
+    patience = 0.25
+
+    def parts(self, target: Obj) -> list[Query]:
+        return [Query("JobSet", namespace(target), name(target)), *super().parts(target)]
+
+    def references(self, target: Obj) -> list[Query]:
+        reference = target["spec"]["runtimeRef"]
+        kind = reference.get("kind", "ClusterTrainingRuntime")
+        scope = "" if kind.startswith("Cluster") else namespace(target)
+        snapshot = Query("ConfigMap", namespace(target), f"{name(target)}-runtime-snapshot")
+        return [Query(kind, scope, reference["name"]), snapshot]
+
+    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+        live = s.one("JobSet")
+        adopt = "resume with --adopt-runtime to run what the runtime says now"
+        if not live or deleting(live):
+            raise Refused(f"its JobSet is missing, so its images are no longer known; {adopt}")
+        if mark and mark.jobset not in (None, uid(live)) and mark.images != self.images(s):
+            changes = runtime.image_changes(mark.images, self.images(s))
+            was = "; ".join(f"{key} was {old} and is {new}" for key, old, new in changes)
+            raise Refused(f"its JobSet was replaced since the suspend: {was}; {adopt}")
+        notes = runtime.placement_notes(s)
+        if runtime.blocked(s):
+            notes.append("Trainer cannot update this JobSet, so a suspend or resume by anyone else will stick")
+        return notes
+
+    def push_start(self, s: Snapshot) -> Patch | None:
+        live = s.one("JobSet")
+        if not live or not flagged(live) or flagged(s.target):
+            return None
+        spec = copy.deepcopy(live["spec"])
+        runtime.place(s.target, spec)
+        return Patch(live, {"spec": {"suspend": False, "replicatedJobs": spec["replicatedJobs"]}})
+
+    def unattended(self, s: Snapshot) -> str | None:
+        live = s.one("JobSet")
+        behind = live and flagged(live) != flagged(s.target) and self.state(s) not in ("finished", "failed")
+        return f"{uid(s.target)}-{s.target['metadata']['generation']}" if behind else None

@@ -1,0 +1,51 @@
+"""Refusals that every operation shares."""
+
+from changeover import names
+from changeover.errors import Refused
+from changeover.kinds import KINDS, Snapshot, kueue
+from changeover.objects import Obj, annotation, controller, deleting, dig, managers
+
+_OPERATORS = (
+    "ray.io/kuberay-operator",
+    "trainer.kubeflow.org/trainjob-controller",
+    "jobset.sigs.k8s.io/jobset-controller",
+)
+_RULES = {
+    "argocd": "In the Argo CD Application, add ignoreDifferences with jsonPointers [{pointers}] and the sync "
+    "option RespectIgnoreDifferences=true",
+    "kustomize-controller": "In Git, leave out {pointers} or annotate the object "
+    "kustomize.toolkit.fluxcd.io/ssa=IfNotPresent",
+    "helm-controller": "In the HelmRelease, add driftDetection.ignore with paths [{pointers}]",
+}
+
+
+def owner(target: Obj) -> str | None:
+    """The object to act on instead, if the target is only a part of it."""
+    found = controller(target)
+    return f"{found['kind'].lower()}/{found['name']}" if found.get("kind", "").lower() in KINDS else None
+
+
+def check_target(s: Snapshot) -> None:
+    if deleting(s.target):
+        raise Refused("it is being deleted")
+    if parent := owner(s.target):
+        raise Refused(f"it belongs to {parent}; act on that instead")
+    kueue.check(s)
+    if (manager := dig(s.target, "spec", "managedBy")) and manager not in _OPERATORS:
+        raise Refused(f"it is managed by {manager}, not by its stock operator")
+
+
+def check_git(target: Obj, changes: Obj) -> None:
+    """Argo CD or Flux would put back a field that they own, and half of our patch is worse than none."""
+    flux = annotation(target, "kustomize.toolkit.fluxcd.io/ssa").lower() in ("ifnotpresent", "ignore")
+    if flux or annotation(target, names.GIT_IGNORES).lower() == "true":
+        return
+    fields = [field for field, value in changes.items() if target["spec"].get(field) != value]
+    for prefix, rule in _RULES.items():
+        owned = [f for f in fields if any(m.startswith(prefix) for m in managers(target, "spec", f))]
+        if owned:
+            pointers = ", ".join(f"/spec/{field}" for field in owned)
+            raise Refused(
+                f"{prefix} owns {pointers}, and would undo this. {rule.format(pointers=pointers)}; then annotate "
+                f"the object {names.GIT_IGNORES}=true. Or make the change in Git, with {names.GUARD}=true"
+            )

@@ -1,0 +1,60 @@
+"""Plans the care for a change that someone else made. It never edits a target's spec."""
+
+from datetime import datetime, timedelta
+
+from changeover import names
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, kind_of, kueue, rayservice
+from changeover.objects import Obj, dig, flagged, label, name
+from changeover.plans.rollout import new_cluster_plan, serving_cluster
+from changeover.plans.suspend import give_notice, timeout
+from changeover.records import Mark, Pin, Plan, Roll, Stop
+from changeover.requests import Checks, Guard, StopOptions
+
+GUARDED = f"{names.GUARD}=true"
+
+
+def guarded(target: Obj) -> bool:
+    return label(target, names.GUARD) == "true"
+
+
+def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
+    kind = kind_of(request.target)
+    if not guarded(s.target) or not kind.unattended(s):
+        return Plan(idle="nothing needs guarding")
+    if rayservice.pending(s.target):
+        public = checks(s.target).model_copy(update={"probe_body": None, "probe_header": []})
+        roll = Roll(effect="new cluster", old=Pin.of(serving_cluster(s)), ours=False, checks=public)
+        roll.new = next((Pin.of(c) for c in s.parts if name(c) == rayservice.pending(s.target)), None)
+        return new_cluster_plan(s, roll, s.target["spec"], exposure)
+    if cluster := s.one("RayCluster"):
+        return _finish_suspend(s, request, cluster)
+    if flagged(s.target):
+        return Plan(stop=Stop(pods=kind.selectors(s)), steps=["make the JobSet follow, and see its pods gone"])
+    if not kueue.admitted(s):
+        return Plan(idle="Kueue has not admitted it")
+    return Plan(start=True, steps=["make the JobSet follow"], notes=kind.check_start(s, Mark.on(s.target)))
+
+
+def _finish_suspend(s: Snapshot, request: Guard, cluster: Obj) -> Plan:
+    stop = kind_of(request.target).stop(s, restart=False, notice=True)
+    stop.spec, stop.mark = {}, None
+    plan = Plan(stop=stop, steps=["give notice", "see the pods gone"])
+    give_notice(s, plan, stop, min(request.cap, timeout(s.target, StopOptions())))
+    # Urgent work has been waiting since the cluster was deleted, not since we noticed.
+    stop.deadline = datetime.fromisoformat(cluster["metadata"]["deletionTimestamp"]) + timedelta(seconds=stop.timeout)
+    return plan
+
+
+def checks(service: Obj) -> Checks:
+    """Each field of Checks has an annotation: probe_method is changeover.io/probe-method."""
+    keys = {field: f"changeover.io/{field.replace('_', '-')}" for field in Checks.model_fields}
+    given = {f: value for f, key in keys.items() if (value := dig(service, "metadata", "annotations", key))}
+    if "probe_header" in given:
+        given["probe_header"] = given["probe_header"].strip().splitlines()
+    if given.get("probe_status", "").isdigit():
+        given["probe_status"] = int(given["probe_status"])
+    try:
+        return Checks.parse(given)
+    except Refused as error:
+        raise Refused(f"in its changeover.io annotations, {error}") from None

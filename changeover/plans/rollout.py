@@ -1,0 +1,191 @@
+"""Plans a change to a RayService."""
+
+import copy
+import difflib
+from typing import Literal
+
+import yaml
+
+from changeover import names
+from changeover.errors import Refused
+from changeover.kinds import Snapshot, kind_of, pods, ray, rayservice
+from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
+from changeover.plans import serve
+from changeover.plans.checks import check_git, check_target
+from changeover.records import Pin, Plan, Roll
+from changeover.requests import Checks, Rollout
+from changeover.words import count, span
+
+KUBE_PROXY = 5.0
+KUBERAY_DELAY = 60.0
+_SCALE = ("replicas", "minReplicas", "maxReplicas", "scaleStrategy")
+
+
+def serving_cluster(s: Snapshot) -> Obj:
+    """The active cluster of a service that can be rolled out at all."""
+    if s.target["kind"] != "RayService":
+        raise Refused("only a RayService can be rolled out")
+    rayservice.refuse_kueue(s)
+    check_target(s)
+    if _strategy(s.target["spec"]) == "NewClusterWithIncrementalUpgrade":
+        raise Refused("it uses the incremental strategy, which moves traffic in its own way")
+    old = next((c for c in s.parts if name(c) == rayservice.active(s.target) and not deleting(c)), None)
+    if not old or dig(s.target, "spec", "suspend"):
+        raise Refused(f"it is {kind_of('rayservice').state(s)}, and has no serving cluster to roll out from")
+    ray.require_kuberay(old, (1, 4), "a rollout")
+    return old
+
+
+def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None) -> Plan:
+    old, before = serving_cluster(s), s.target["spec"]
+    if rayservice.pending(s.target):
+        raise Refused(f"a rollout to {rayservice.pending(s.target)} is already under way")
+    if after == before:
+        return Plan(idle="it already has this spec")
+    if after.get("suspend"):
+        raise Refused("the new spec sets suspend; use `changeover suspend`")
+    if any(app.get("name") == names.GATE for app in serve.config(after)["applications"]):
+        raise Refused(f"the new spec lists the application {names.GATE}, which is ours; take it out")
+    effect = _effect(before, after, old)
+    changed = serve.with_gate(after) if effect == "new cluster" else after
+    check_git(s.target, {field: changed.get(field) for field in merge_patch(before, changed)})
+    checks = Checks.parse(request.model_dump(include=set(Checks.model_fields) - set(request.private)))
+    roll = Roll(effect=effect, old=Pin.of(old), checks=checks, ready_timeout=request.ready_timeout)
+    roll.generation = s.target["metadata"]["generation"]
+    if effect != "new cluster":
+        grows = len(ray.groups(after["rayClusterConfig"])) > len(ray.groups(before["rayClusterConfig"]))
+        if grows and before.get("serveConfigV2") != after.get("serveConfigV2"):
+            raise Refused("KubeRay cannot take a worker group back in place; add it first, then change Serve")
+        roll.final = grows or effect == "nothing"
+        return _without_new_cluster(roll, request)
+    if _strategy(after) not in (None, "NewCluster"):
+        raise Refused(f"this change needs a new cluster, which upgradeStrategy {_strategy(after)} does not give")
+    if shared := _redis_storage(s.target, before) & _redis_storage(s.target, after):
+        raise Refused(f"both clusters would share the Redis storage namespace {shared.pop()}; change or remove it")
+    plan = new_cluster_plan(s, roll, after, exposure)
+    if request.pause:
+        plan.steps.insert(-3, f"wait up to {span(request.pause_timeout)} for `changeover promote`")
+    if request.bake:
+        plan.steps.insert(-2, f"keep {name(old)} warm for {span(request.bake)}")
+    return plan
+
+
+def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) -> Plan:
+    delays = [spec.get("rayClusterDeletionDelaySeconds") for spec in (after, s.target["spec"])]
+    asked = next((delay for delay in delays if delay is not None), None)
+    roll.linger = max(KUBE_PROXY, asked if asked is not None else KUBERAY_DELAY if exposure else 0)
+    why = "rayClusterDeletionDelaySeconds says so" if asked is not None else exposure
+    steps = [
+        f"start a new cluster behind a gate, which needs {count(ray.gpus(after['rayClusterConfig']), 'extra GPU')}",
+        "wait until its replicas are warm and their pods ready",
+        *([f"probe {roll.checks.probe.partition('?')[0]} on each"] if roll.checks.probe else []),
+        "switch, and see the endpoints move",
+        f"drain {roll.old.name} for up to {span(roll.checks.drain_timeout)}",
+        f"commit: tear {roll.old.name} down",
+    ]
+    notes = [f"the old cluster is kept at least {span(roll.linger)} after the switch, since {why}"] if why else []
+    return Plan(roll=roll, steps=steps, notes=notes)
+
+
+def _without_new_cluster(roll: Roll, request: Rollout) -> Plan:
+    if request.pause:
+        raise Refused("this change needs no new cluster, so there is no switch for --pause to hold")
+    if roll.effect == "in place":
+        check = [] if roll.final else ["see its applications run, or go back"]
+        return Plan(roll=roll, steps=[f"change {roll.old.name} in place, with no extra cluster", *check])
+    note = "KubeRay changes no pod for this; `changeover restart` makes a cluster from the new spec"
+    return Plan(roll=roll, steps=["change the spec, and nothing else"], notes=[note])
+
+
+def _strategy(spec: Obj) -> str | None:
+    return dig(spec, "upgradeStrategy", "type") or None
+
+
+def _effect(before: Obj, after: Obj, cluster: Obj) -> Literal["new cluster", "in place", "nothing"]:
+    """What KubeRay will do. It compares hashes, which leave out a few fields."""
+    old, new = (_hashed(spec["rayClusterConfig"], cluster) for spec in (before, after))
+    kept = len(old["workerGroupSpecs"])
+    if old != new | {"workerGroupSpecs": new["workerGroupSpecs"][:kept]}:
+        return "new cluster"
+    return "in place" if old != new or before.get("serveConfigV2") != after.get("serveConfigV2") else "nothing"
+
+
+def _hashed(config: Obj, cluster: Obj) -> Obj:
+    hashed: Obj = copy.deepcopy({"workerGroupSpecs": []} | config)
+    ignored = ("tolerations", "schedulingGates") if ray.kuberay_at_least(cluster, (1, 5, 2)) else ()
+    for group in ray.groups(hashed).values():
+        for part, fields in ((group, _SCALE), (group["template"]["spec"], ignored)):
+            for field in fields:
+                part.pop(field, None)
+    return {field: value for field, value in hashed.items() if field not in ("upgradeStrategy", "suspend")}
+
+
+def _redis_storage(service: Obj, spec: Obj) -> set[str]:
+    """The storage namespace, if it is fixed. By default each cluster gets its own."""
+    config = spec["rayClusterConfig"]
+    env = dig(config, "headGroupSpec", "template", "spec", "containers", 0, "env", default=[])
+    return {
+        dig(config, "gcsFaultToleranceOptions", "externalStorageNamespace", default=""),
+        annotation(service, "ray.io/external-storage-namespace"),
+        *(e.get("value", "(from a reference)") for e in env if e["name"] == "RAY_external_storage_namespace"),
+    } - {""}
+
+
+def with_image(spec: Obj, image: str) -> Obj:
+    result = copy.deepcopy(spec)
+    templates = [group["template"]["spec"] for group in ray.groups(result["rayClusterConfig"]).values()]
+    current = {template["containers"][0].get("image") for template in templates}
+    if len(current) > 1:
+        raise Refused(f"its groups run different images ({', '.join(sorted(current))}); use --patch or -f")
+    for container in (c for template in templates for c in pods.containers(template)):
+        if container.get("image") in current:
+            container["image"] = image
+    return result
+
+
+def restarted(spec: Obj, when: str) -> Obj:
+    """The same spec, different only in the annotation that `kubectl rollout restart` uses."""
+    result = copy.deepcopy(spec)
+    metadata = result["rayClusterConfig"]["headGroupSpec"]["template"].setdefault("metadata", {})
+    metadata.setdefault("annotations", {})["kubectl.kubernetes.io/restartedAt"] = when
+    return result
+
+
+def difference(before: Obj, after: Obj) -> str:
+    def lines(spec: Obj) -> list[str]:
+        config = {"serveConfigV2": spec.get("serveConfigV2", "").splitlines()}
+        return yaml.safe_dump(spec | config).splitlines()
+
+    return "\n".join(difflib.unified_diff(lines(before), lines(after), "now", "after", lineterm=""))
+
+
+def selects(service: Obj, pod: Obj) -> bool:
+    selector = dig(service, "spec", "selector", default={})
+    return bool(selector) and all(label(pod, key) == value for key, value in selector.items())
+
+
+def check_bypass(s: Snapshot, services: list[Obj]) -> None:
+    """A user's own Service onto Serve's port would send traffic through the gate, and never leave the old pods."""
+    old = [pod for pod in s.pods if label(pod, ray.CLUSTER) == rayservice.active(s.target)]
+    ours = {uid(obj) for obj in (s.target, *s.parts)}
+    for service in (service for service in services if controller(service).get("uid") not in ours):
+        ports = {p.get("targetPort", p["port"]) for p in dig(service, "spec", "ports", default=[])}
+        if any(selects(service, pod) and ports & {"serve", ray.port(pod, "serve", 8000)} for pod in old):
+            raise Refused(
+                f"service/{name(service)} sends traffic to its pods, and KubeRay will not switch it; "
+                "use the RayService's own Services, which spec.serveService can shape"
+            )
+
+
+def exposure(services: list[Obj], routes: list[Obj]) -> str | None:
+    """What may still send requests to a pod after it has left the EndpointSlices."""
+    for service in services:
+        if service["spec"].get("type") in ("LoadBalancer", "NodePort") or annotation(service, "cloud.google.com/neg"):
+            return f"a load balancer may point at service/{name(service)}"
+    own = {name(service) for service in services}
+    for route in routes:
+        if route["kind"] == "ReferenceGrant":
+            return f"referencegrant/{name(route)} lets routes in other namespaces point at it"
+        if any(isinstance(value, str) and value in own for value in walk(route.get("spec"))):
+            return f"{route['kind'].lower()}/{name(route)} points at it"
+    return None

@@ -1,0 +1,125 @@
+"""The servers that we start for the user: where they come from, and how they are kept from outliving us."""
+
+import asyncio
+import os
+import shutil
+import signal
+import socket
+import sys
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import ExitStack, asynccontextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+import platformdirs
+from filelock import AsyncFileLock
+
+from changeover.errors import Failed
+
+_PACKAGES = {
+    "temporal": "temporalio-cli>=1.7",
+    "etcd": "etcd>=3.4",
+    "kube-apiserver": "kubernetes-server=1.34",
+    "kube-controller-manager": "kubernetes-server=1.34",
+    "kubectl": "kubernetes-client=1.34",
+    "helm": "kubernetes-helm",
+    "promtool": "prometheus",
+}
+# Left alone, the dev server polls its own queues 20 times a second, which adds 100 ms to every step.
+_TEMPORAL_SETTINGS = (
+    "history.transferProcessorMaxPollRPS=1000",
+    "history.timerProcessorMaxPollRPS=1000",
+    'history.timerProcessorMaxTimeShift="10ms"',
+    "system.enableActivityEagerExecution=true",
+    "matching.numTaskqueueReadPartitions=1",
+    "matching.numTaskqueueWritePartitions=1",
+)
+
+
+async def find(program: str) -> str:
+    """The program on the PATH, or else conda-forge's, installed into the user's cache."""
+    return shutil.which(program) or await install(program)
+
+
+async def install(program: str) -> str:
+    spec = _PACKAGES[program]
+    prefix = platformdirs.user_cache_path("changeover", ensure_exists=True) / spec.replace(">", "").replace("=", "-")
+    async with AsyncFileLock(f"{prefix}.lock"):
+        if not (prefix / "complete").exists():
+            import rattler
+
+            print(f"Installing {spec} from conda-forge, once", file=sys.stderr)
+            try:
+                records = await rattler.solve(["conda-forge"], [spec], virtual_packages=rattler.VirtualPackage.detect())
+                await rattler.install(records, prefix, show_progress=True)
+            except Exception as error:
+                raise Failed(f"cannot install {spec} ({error}); put `{program}` on the PATH instead") from None
+            (prefix / "complete").touch()
+    return str(prefix / "bin" / program)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [sock.getsockname()[1] for sock in sockets]
+
+
+@asynccontextmanager
+async def running(
+    command: Sequence[str], log: Path, env: dict[str, str] | None = None
+) -> AsyncIterator[asyncio.subprocess.Process]:
+    """Runs a program that ends when we do, even if we are killed: a shell beside it waits for our pipe to close."""
+    tether = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@" </dev/null 3<&-'
+    with log.open("ab") as output:
+        process = await asyncio.create_subprocess_exec(
+            *("sh", "-c", tether, "sh", *command),
+            stdin=asyncio.subprocess.PIPE,
+            stdout=output,
+            stderr=output,
+            env=os.environ | (env or {}),
+            start_new_session=True,
+        )
+    try:
+        yield process
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        await process.wait()
+
+
+async def wait_until(ready: Callable[[], Awaitable[object]], process: asyncio.subprocess.Process, log: Path) -> None:
+    """Calls `ready` until it stops raising."""
+    for _ in range(1800):
+        with suppress(Exception):
+            await ready()
+            return
+        if process.returncode is not None:
+            break
+        await asyncio.sleep(0.05)
+    raise Failed(f"{log.stem} did not start:\n{log.read_text(errors='replace')[-1500:]}")
+
+
+class TemporalServer(NamedTuple):
+    address: str
+    ui: str
+    process: asyncio.subprocess.Process
+
+
+@asynccontextmanager
+async def temporal_server(program: str, folder: Path, ports: Sequence[int] = ()) -> AsyncIterator[TemporalServer]:
+    from temporalio.client import Client
+
+    port, ui_port = ports or free_ports(2)
+    command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
+    command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
+    command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
+    command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
+    address, log = f"127.0.0.1:{port}", folder / "temporal.log"
+
+    async def ready() -> None:
+        (await asyncio.open_connection("127.0.0.1", port))[1].close()
+        await (await Client.connect(address)).count_workflows()
+
+    async with running(command, log, {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}) as process:
+        await wait_until(ready, process, log)
+        yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)

@@ -1,0 +1,233 @@
+"""What we write down, on Kubernetes objects and in workflow histories.
+
+Records outlive releases. Add only fields that have defaults, and raise `version` for anything else.
+"""
+
+from datetime import datetime, timedelta
+from functools import cached_property
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, ValidationError
+
+from changeover import names, requests
+from changeover.errors import Refused
+from changeover.objects import Obj, Query, annotation, name, now, uid
+from changeover.results import Data, Result, Stopped
+
+EXPIRY = timedelta(seconds=60)
+
+
+class Stored(Data):
+    """A record that is kept in an annotation."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    version: Literal[1]
+
+    @classmethod
+    def read(cls, obj: Obj, key: str) -> Self | None:
+        text = annotation(obj, key)
+        try:
+            return cls.model_validate_json(text) if text else None
+        except ValidationError:
+            raise Refused(f"the {key} annotation on {name(obj)} is damaged, or from a newer release") from None
+
+    def text(self) -> str:
+        return self.model_dump_json(exclude_defaults=True)
+
+
+class Pin(Data):
+    """One particular object. Names are reused; UIDs are not."""
+
+    kind: str
+    name: str
+    uid: str
+
+    @classmethod
+    def of(cls, obj: Obj) -> Self:
+        return cls(kind=obj["kind"], name=name(obj), uid=uid(obj))
+
+
+class Mark(Stored):
+    """Left on a target by suspend, for resume."""
+
+    restore: dict[str, bool | None] = {}
+    """Fields of the spec that suspend changed, with their values before."""
+    jobset: str | None = None
+    images: dict[str, str] = {}
+    digests: dict[str, str] = {}
+
+    @classmethod
+    def on(cls, target: Obj) -> Self | None:
+        return cls.read(target, names.SUSPENDED)
+
+
+class Stop(Data):
+    """How one run is to be ended."""
+
+    run: str = ""
+    """What tells this run from the next."""
+    holds: list[Pin] = []
+    """Owners of pods, which we keep with a finalizer until their pods are gone."""
+    pods: list[str] = []
+    """Label selectors for the run's pods."""
+    spec: dict[str, Any] = {}
+    """The fields to set on the target. Empty if it is not ours to suspend."""
+    mark: Mark | None = None
+    flag_last: bool = False
+    """The operator deletes pods the moment that it sees the flag, so the work must be ended first."""
+    cluster: Pin | None = None
+    notice: Literal["jobs", "requests"] | None = None
+    job: str | None = None
+    """The Ray job to notify. Without one, all that run."""
+    logs: bool = False
+    """Whether there are drivers' logs to keep."""
+    timeout: float = 0
+    deadline: datetime | None = None
+
+
+class Roll(Data):
+    """A change to a RayService. The specs themselves are in a Secret."""
+
+    effect: Literal["new cluster", "in place", "nothing"]
+    old: Pin
+    ours: bool = True
+    """Whether we make the change, or only guard someone else's."""
+    generation: int = 0
+    """The RayService's, when the plan was made."""
+    final: bool = False
+    """Nothing can fail after the change, and taking it back would need a new cluster."""
+    checks: requests.Checks
+    ready_timeout: float = 3600
+    linger: float = 0
+    """The least time for which a cluster is kept after losing its traffic."""
+    saved: bool = False
+    new: Pin | None = None
+    enough: int = 1
+    """How many ready endpoints the new cluster must have."""
+    opened: bool = False
+    rejected: bool = False
+    reverted_at: datetime | None = None
+    back: bool = False
+    leaving: Pin | None = None
+    """The cluster that is losing its traffic: the old one, or the new one on the way back."""
+    left_at: datetime | None = None
+    deadline: datetime | None = None
+
+
+class Plan(Data):
+    idle: str | None = None
+    """Why there is nothing to do."""
+    steps: list[str] = []
+    notes: list[str] = []
+    stop: Stop | None = None
+    start: bool = False
+    adopt: dict[str, str] | None = None
+    """The runtime's images, if a TrainJob is to adopt them."""
+    replaced: list[Pin] | None = None
+    """What adopting deletes."""
+    digests: dict[str, str] = {}
+    """The bytes that each image pulled before the suspend."""
+    needs_quota: bool = False
+    roll: Roll | None = None
+
+
+class Ticket(Data):
+    """A claim on an object's turn."""
+
+    workflow_id: str
+    run_id: str
+    started: datetime
+    renewed: datetime | None = None
+
+    @property
+    def expired(self) -> bool:
+        return not self.renewed or now() - self.renewed > EXPIRY
+
+
+class Operation(Data):
+    """The whole state of one operation. Each step takes it, and returns it further along."""
+
+    id: str
+    action: str
+    input: dict[str, Any]
+    ticket: Ticket
+    result: Result
+    uid: str = ""
+    plan: Plan = Plan()
+    phase: Literal["queued", "planned", "committing", "committed", "freed", "starting"] = "queued"
+    revision: int = 0
+    """How often it has been written down. A retried step prefers the Lease's copy if that is newer."""
+    settle: float = 0
+    """How long to leave for earlier requests to join the queue."""
+    must_finish: bool = False
+    taken_from: str | None = None
+    """The run whose turn this one took over, to finish or undo its work."""
+
+    @cached_property
+    def request(self) -> requests.ObjectRequest:
+        return requests.REQUESTS[self.action].parse(self.input)
+
+    @property
+    def namespace(self) -> str:
+        return self.result.namespace
+
+    @property
+    def committed(self) -> bool:
+        """Whether recovery must finish it, rather than undo it."""
+        if self.plan.roll:
+            return bool(self.plan.stop) and not self.plan.roll.back
+        # The guard acts on what someone else has already committed to.
+        begun = self.phase != "planned" or self.action == "guard" or self.plan.replaced is not None
+        return begun and not self.plan.idle
+
+    @property
+    def stop(self) -> Stop:
+        assert self.plan.stop
+        return self.plan.stop
+
+    @property
+    def roll(self) -> Roll:
+        assert self.plan.roll
+        return self.plan.roll
+
+    @property
+    def stopped(self) -> Stopped:
+        self.result.stopped = self.result.stopped or Stopped()
+        return self.result.stopped
+
+    def query(self, pin: Pin) -> Query:
+        return Query(pin.kind, self.namespace, pin.name)
+
+    def note(self, *notes: str) -> None:
+        self.result.notes = list(dict.fromkeys([*self.result.notes, *notes]))
+
+
+class Entry(Data):
+    """A past operation, for `changeover history`."""
+
+    operation: str
+    by: str | None = None
+    started_at: datetime
+    finished_at: datetime
+    outcome: str
+    summary: str
+    workflow_id: str
+    id: str
+
+
+class Ledger(Stored):
+    """The contents of an object's Lease."""
+
+    target: str
+    owner: dict[str, str]
+    queue: list[Ticket] = []
+    holder: Operation | None = None
+    past: list[Entry] = []
+
+    @classmethod
+    def on(cls, lease: Obj) -> Self:
+        ledger = cls.read(lease, names.LEDGER)
+        if not ledger:
+            raise Refused(f"lease/{name(lease)} has lost its {names.LEDGER} annotation; delete it")
+        return ledger

@@ -1,0 +1,262 @@
+"""What can be asked for. Each model defines a command's flags, the client's argument and a workflow's JSON."""
+
+import re
+from typing import Annotated, Any, ClassVar, Literal, Self
+from urllib.parse import unquote
+
+import durationpy
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    StrictBool,
+    StrictInt,
+    ValidationError,
+    model_validator,
+)
+
+from changeover.errors import Refused
+from changeover.words import some
+
+KINDS = ("rayjob", "raycluster", "rayservice", "trainjob", "jobset")
+LARGEST_FLEET = 3000
+LARGEST_TEXT = 256 * 1024
+_NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
+
+
+def kind_named(word: str) -> str:
+    """Accepts what kubectl does: any letter case, the plural, and a trailing API group."""
+    kind = word.strip().lower().partition(".")[0].removesuffix("s")
+    if kind not in KINDS:
+        raise ValueError(f"{word[:40]!r} is not a kind that Changeover handles; use {', '.join(KINDS)}")
+    return kind
+
+
+def _name(text: str) -> str:
+    if not re.fullmatch(_NAME, text):
+        raise ValueError(f"{text[:40]!r} is not a Kubernetes name (lower case, digits, '-' and '.')")
+    return text
+
+
+def _target(text: str) -> str:
+    kind, slash, name = text.strip().partition("/")
+    if not slash:
+        raise ValueError(f"write KIND/NAME, such as rayjob/train, not {text[:40]!r}")
+    return f"{kind_named(kind)}/{_name(name.lower())}"
+
+
+def _seconds(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower().replace(" ", "")
+    if re.fullmatch(r"[\d.]{1,12}", text):
+        return float(text)
+    if not re.fullmatch(r"(\d{1,9}(\.\d{1,9})?(ms|s|m|h|d)){1,5}", text):
+        raise ValueError(f"{value[:40]!r} is not a duration, such as 90s, 5m or 1h30m")
+    return durationpy.from_str(text).total_seconds()
+
+
+def _path(text: str) -> str:
+    # The path is appended to the API server's pod proxy, and must not lead out of it.
+    if not re.fullmatch(r"/[!-\"$-~]{0,2000}", text) or ".." in unquote(text.partition("?")[0]).split("/"):
+        raise ValueError("must start with '/', and hold no spaces, '#' or '..'")
+    return text
+
+
+def _header(text: str) -> str:
+    if not re.fullmatch(r"[\w-]+:[ -~]*", text, re.ASCII):
+        raise ValueError("write it as 'Name: value'")
+    if text.lower().startswith(("authorization:", "impersonate-")):
+        raise ValueError("the API server's proxy keeps that header for itself, so the pod would never see it")
+    return text
+
+
+def _upper(value: Any) -> Any:
+    return value.upper() if isinstance(value, str) else value
+
+
+Name = Annotated[str, AfterValidator(_name)]
+Target = Annotated[str, AfterValidator(_target)]
+Seconds = Annotated[float, Field(ge=0, le=7 * 86400, strict=True), BeforeValidator(_seconds)]
+Path = Annotated[str, AfterValidator(_path)]
+Text = Annotated[str, Field(min_length=1, max_length=LARGEST_TEXT)]
+Short = Annotated[str, Field(min_length=1, max_length=1000)]
+Method = Annotated[Literal["GET", "HEAD", "POST", "PUT", "OPTIONS"], BeforeValidator(_upper)]
+
+
+class Model(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True, defer_build=True
+    )
+
+    @classmethod
+    def parse(cls, value: Any) -> Self:
+        """Like `model_validate`, but bad input is a refusal that names the field."""
+        if not isinstance(value, dict):
+            raise Refused("the input must be one JSON object")
+        try:
+            return cls.model_validate(value)
+        except ValidationError as error:
+            raise Refused(some(map(cls._explain, error.errors()))) from None
+
+    @classmethod
+    def _explain(cls, error: Any) -> str:
+        field = ".".join(map(str, error["loc"]))[:60]
+        if error["type"] == "extra_forbidden":
+            return f"unknown field {field!r}; the fields are {', '.join(cls.model_fields)}"
+        return f"{field}: {error['msg'].removeprefix('Value error, ')}".removeprefix(": ")
+
+    def json_value(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
+
+
+class Request(Model):
+    action: ClassVar[str]
+
+    namespace: Name = "default"
+    cluster: Short | None = None
+    """The fingerprint of the cluster that is meant. A worker that serves another one refuses."""
+    by: Short | None = None
+    """Who asks, as `changeover history` will show it."""
+
+
+class ObjectRequest(Request):
+    # These may hold secrets. The client moves them into a Secret, and sends its name as `staged`.
+    private: ClassVar[tuple[str, ...]] = (
+        "checkpoint_command",
+        "patch",
+        "manifest",
+        "probe_body",
+        "probe_header",
+    )
+
+    target: Target
+    uid: Short | None = None
+    """Refuse unless the object has this UID."""
+    staged: Name | None = None
+    """A Secret of type changeover.io/staged whose keys stand in for this request's private fields."""
+
+
+class StopOptions(Model):
+    checkpoint: StrictBool = True
+    """Give the work notice and time before its pods go."""
+    checkpoint_timeout: Seconds | None = None
+    """How long the work may take to save.  [default: its annotation, or 5m]"""
+
+
+class StartOptions(Model):
+    adopt_runtime: StrictBool = False
+    """Move a TrainJob to its runtime as that is now, with new images."""
+    ready_timeout: Seconds = 3600.0
+    """How long to wait for new pods to run."""
+
+
+class Suspend(ObjectRequest, StopOptions):
+    action = "suspend"
+
+    checkpoint_command: Text | None = None
+    """Run this in the Ray cluster first. If it fails, the job keeps running."""
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if not self.checkpoint and (self.checkpoint_command or self.checkpoint_timeout is not None):
+            raise ValueError("--no-checkpoint cannot go with --checkpoint-command or --checkpoint-timeout")
+        return self
+
+
+class Resume(ObjectRequest, StartOptions):
+    action = "resume"
+
+
+class Restart(Suspend, StartOptions):
+    action = "restart"
+
+
+class Checks(Model):
+    """What a rollout requires of the new pods and of the old. Guard reads these from annotations."""
+
+    probe: Path | None = None
+    """A path that must answer on every new pod before it gets traffic, and during the bake."""
+    probe_method: Method = "GET"
+    """The probe's HTTP method."""
+    probe_body: Text | None = None
+    """The probe's body."""
+    probe_header: list[Annotated[str, AfterValidator(_header)]] = Field(default=[], max_length=50)
+    """A header for the probe, as 'Name: value'. Repeatable."""
+    probe_status: StrictInt = Field(default=200, ge=100, le=599)
+    """The status that the probe must return."""
+    idle_check: Path | None = None
+    """A path that must return 200 on every old pod before it is deleted."""
+    drain_timeout: Seconds = 600.0
+    """How long to wait for the old cluster's requests before cutting them."""
+
+
+class Rollout(ObjectRequest, Checks):
+    action = "rollout"
+
+    image: Annotated[str, Field(pattern=r"^[\w][\w.:/@-]{0,500}$")] | None = None
+    """Run Ray from this image."""
+    patch: Text | None = None
+    """A JSON merge patch or JSON patch for the RayService, as JSON or YAML."""
+    manifest: Text | None = None
+    """The whole RayService, as JSON or YAML."""
+    undo: StrictBool = False
+    """Return to the spec before the last rollout."""
+    pause: StrictBool = False
+    """Wait for `changeover promote` before the switch."""
+    pause_timeout: Seconds = 3600.0
+    """Go back if nobody promotes in this time."""
+    bake: Seconds = 0.0
+    """Keep the old cluster warm for this long after the switch."""
+    ready_timeout: Seconds = 3600.0
+    """Go back if the new cluster is not serving in this time."""
+
+
+class Guard(ObjectRequest):
+    """Care for a change that someone else made. Only workers send this."""
+
+    action = "guard"
+
+    cap: Seconds = 60.0
+
+
+class Fleet(Request, StopOptions, StartOptions):
+    action = "fleet"
+
+    operation: Literal["suspend", "resume", "restart"]
+    kinds: list[Annotated[str, AfterValidator(kind_named)]] = Field(default=[], max_length=20)
+    selector: str = Field(default="", max_length=4000)
+    """Act on the objects with these labels."""
+    all: StrictBool = False
+    """Act on every object, with no selector."""
+    all_namespaces: StrictBool = False
+    """Look in every namespace."""
+    canary: StrictInt = Field(default=0, ge=0)
+    """Do this many first, and halt if any of them fails."""
+    concurrency: StrictInt = Field(default=20, ge=1, le=200)
+    """How many to work on at once."""
+    max_failures: StrictInt | None = Field(default=None, ge=0)
+    """Start no more once more than this many have failed or been refused.  [default: no limit]"""
+    only: list[Short] | None = Field(default=None, max_length=LARGEST_FLEET)
+    """The UIDs of the objects that a person approved. Any other is left alone."""
+
+    @model_validator(mode="after")
+    def _bounded(self) -> Self:
+        if bool(self.selector.strip()) == self.all:
+            raise ValueError("give either a selector (-l) or --all")
+        self.member("rayjob/any", "any", "any")
+        return self
+
+    def member(self, target: str, namespace: str, uid: str) -> ObjectRequest:
+        """The request for one of the fleet's objects."""
+        model = REQUESTS[self.operation]
+        options = StopOptions.model_fields | StartOptions.model_fields
+        given = self.model_dump(include={*options, "by"}, exclude_defaults=True)
+        if stray := given.keys() - model.model_fields.keys():
+            raise ValueError(f"{', '.join(sorted(stray))} does not apply to {self.operation}")
+        return model.parse({"target": target, "namespace": namespace, "uid": uid, **given})
+
+
+REQUESTS: dict[str, type[ObjectRequest]] = {m.action: m for m in (Suspend, Resume, Restart, Rollout, Guard)}

@@ -1,0 +1,73 @@
+"""Presents our steps to Temporal as activities."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from datetime import datetime, timedelta
+from typing import Any
+
+from temporalio import activity
+from temporalio.exceptions import ApplicationError
+
+from changeover import schedules
+from changeover.activities import fleet, metrics
+from changeover.activities.kube import Kube
+from changeover.activities.lease import Overtaken
+from changeover.activities.step import STEPS, Step, perform
+from changeover.errors import Failed, Refused
+from changeover.objects import now
+from changeover.records import Operation
+from changeover.requests import Fleet
+from changeover.workflows.fleet import SELECT, SUPERSEDED
+
+log = logging.getLogger(__name__)
+
+
+def activities(kube: Kube) -> list[Callable[..., Any]]:
+    @activity.defn(name=SELECT)
+    async def select(request: dict[str, Any]) -> list[dict[str, Any]]:
+        try:
+            return [m.model_dump(exclude_defaults=True) for m in await fleet.select(kube, Fleet.parse(request))]
+        except Refused as error:
+            raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
+
+    @activity.defn(name=SUPERSEDED)
+    async def superseded(firing: dict[str, str]) -> str | None:
+        since = datetime.fromisoformat(firing["due"]) + timedelta(seconds=1)
+        later = await schedules.due_since(activity.client(), firing["id"], since, now())
+        return later.isoformat() if later else None
+
+    return [select, superseded, *(_bind(step, kube) for step in STEPS)]
+
+
+def _bind(step: Step, kube: Kube) -> Callable[..., Any]:
+    @activity.defn(name=step.name)
+    async def run(value: dict[str, Any]) -> dict[str, Any]:
+        op, waiting = Operation.model_validate(value), ""
+
+        def say(text: str) -> None:
+            nonlocal waiting
+            waiting = text
+
+        async def beat() -> None:
+            while True:
+                await asyncio.sleep(1)
+                activity.heartbeat(waiting)
+
+        heart = asyncio.create_task(beat())
+        try:
+            with metrics.STEP_SECONDS.labels(step.run.__name__).time():
+                op = await perform(step, kube, op, say, activity.info().scheduled_time)
+        except (Refused, Failed, Overtaken) as error:
+            kind = next(k for k in (Refused, Failed, Overtaken) if isinstance(error, k)).__name__
+            raise ApplicationError(str(error), type=kind, non_retryable=True) from None
+        except Exception as error:
+            # A fault of ours. Past the commit point it is retried, so that a mended worker can finish.
+            log.exception("%s broke", step.name)
+            message = f"{type(error).__name__} in {step.name}; see the worker's log"
+            raise ApplicationError(message, type="Failed", non_retryable=not op.must_finish) from None
+        finally:
+            heart.cancel()
+        return op.model_dump(mode="json", exclude_defaults=True)
+
+    return run

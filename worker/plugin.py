@@ -1,0 +1,63 @@
+"""Adds Changeover to a Temporal worker: ours, or one that a team already runs."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Sequence
+from functools import partial
+
+from temporalio.plugin import SimplePlugin
+from temporalio.worker import Worker
+
+from changeover import kubeconfig
+from changeover.activities.kube import Kube
+from changeover.worker.activities import activities
+from changeover.worker.watchman import Watchman
+from changeover.workflows import fleet, operations, recover
+
+WORKFLOWS = [
+    operations.Suspend,
+    operations.Resume,
+    operations.Restart,
+    operations.Rollout,
+    operations.Guard,
+    fleet.Fleet,
+    fleet.Scheduled,
+    recover.Recover,
+]
+
+
+class ChangeoverPlugin(SimplePlugin):
+    """Pass it to `Worker(..., plugins=[ChangeoverPlugin()])`.
+
+    `namespaces` limits the worker to those. `guard_cap` is the most seconds that a guarded job gets to save when
+    someone else suspends it, and None turns the guard off.
+    """
+
+    def __init__(
+        self,
+        *,
+        namespaces: Sequence[str] = (),
+        guard_cap: float | None = 60,
+        cluster: kubeconfig.Cluster | None = None,
+        aliases: Sequence[str] = (),
+    ) -> None:
+        self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
+        self._guard_cap = guard_cap
+        super().__init__("changeover", workflows=WORKFLOWS, activities=activities(self.kube))
+
+    def scopes(self) -> list[str]:
+        """The namespaces to watch, where "" is all."""
+        return list(self.kube.namespaces or [""])
+
+    async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
+        async with self.kube:
+            watchman = Watchman(self.kube, worker.client, worker.task_queue, self.scopes)
+            duties: list[Callable[..., Awaitable[None]]] = [watchman.recover]
+            if self._guard_cap is not None:
+                duties.append(partial(watchman.guard, cap=self._guard_cap))
+            tasks = [asyncio.create_task(watchman.forever(duty)) for duty in duties]
+            try:
+                await next(worker)
+            finally:
+                for task in tasks:
+                    task.cancel()
+                await asyncio.gather(*tasks, return_exceptions=True)

@@ -1,0 +1,103 @@
+"""Runs a worker until it is told to stop."""
+
+import asyncio
+import json
+import logging
+import signal
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager
+from datetime import UTC, datetime, timedelta
+
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from temporalio import activity
+from temporalio.client import Client
+from temporalio.worker import Interceptor, Worker
+
+from changeover.worker.plugin import ChangeoverPlugin
+
+log = logging.getLogger(__name__)
+
+
+class JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": record.getMessage(),
+        }
+        if activity.in_activity():
+            line |= {"workflow_id": activity.info().workflow_id or "", "step": activity.info().activity_type}
+        if record.exc_info:
+            line["error"] = self.formatException(record.exc_info)
+        return json.dumps(line)
+
+
+def log_as_json() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(JsonLines())
+    logging.basicConfig(level=logging.INFO, handlers=[handler])
+    logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # it warns of every refusal, with a traceback
+
+
+def make_worker(
+    client: Client, task_queue: str, plugin: ChangeoverPlugin, interceptors: Sequence[Interceptor] = ()
+) -> Worker:
+    return Worker(
+        client,
+        task_queue=task_queue,
+        plugins=[plugin],
+        interceptors=interceptors,
+        # Steps mostly wait. With few slots, those that wait for a turn would starve the one that holds it.
+        max_concurrent_activities=5000,
+        max_cached_workflows=300,
+        max_heartbeat_throttle_interval=timedelta(seconds=1),
+        sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
+        # A step that is cut short is repeated by the next worker, so there is no need to wait for long ones.
+        graceful_shutdown_timeout=timedelta(seconds=2),
+    )
+
+
+def on_signal() -> asyncio.Event:
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop
+
+
+async def run(worker: Worker, stop: asyncio.Event) -> None:
+    running, stopped = asyncio.create_task(worker.run()), asyncio.create_task(stop.wait())
+    log.info("serving task queue %s", worker.task_queue)
+    await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)
+    if not running.done():
+        await worker.shutdown()
+    stopped.cancel()
+    await running
+
+
+@asynccontextmanager
+async def serve_health(worker: Worker, address: str) -> AsyncIterator[None]:
+    async def alive(_: web.Request) -> web.Response:
+        return web.Response(text="ok")
+
+    async def ready(_: web.Request) -> web.Response:
+        try:
+            ok = worker.is_running and await worker.client.service_client.check_health(timeout=timedelta(seconds=2))
+        except Exception:
+            ok = False
+        return web.Response(text="ok") if ok else web.Response(status=503, text="not polling Temporal")
+
+    async def metrics(_: web.Request) -> web.Response:
+        return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+
+    app = web.Application()
+    app.add_routes([web.get("/healthz", alive), web.get("/readyz", ready), web.get("/metrics", metrics)])
+    runner = web.AppRunner(app, access_log=None)
+    await runner.setup()
+    host, _, port = address.rpartition(":")
+    await web.TCPSite(runner, host or None, int(port)).start()
+    try:
+        yield
+    finally:
+        await runner.cleanup()

@@ -1,0 +1,1 @@
+"""What happens, in order: one short file per operation, with no I/O."""

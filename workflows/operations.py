@@ -1,0 +1,68 @@
+"""The workflow types that act on one object. Their steps are in `sequences`."""
+
+from typing import Any
+
+from temporalio import workflow
+
+from changeover import requests
+from changeover.workflows import sequences
+from changeover.workflows.temporal import operate
+from changeover.workflows.turn import Turn
+
+
+@workflow.defn(name="Suspend", sandboxed=False)
+class Suspend:
+    @workflow.run
+    async def run(self, *request: Any) -> dict[str, Any]:
+        return await operate(requests.Suspend, request, sequences.stop)
+
+
+@workflow.defn(name="Resume", sandboxed=False)
+class Resume:
+    @workflow.run
+    async def run(self, *request: Any) -> dict[str, Any]:
+        return await operate(requests.Resume, request, sequences.start)
+
+
+@workflow.defn(name="Restart", sandboxed=False)
+class Restart:
+    @workflow.run
+    async def run(self, *request: Any) -> dict[str, Any]:
+        return await operate(requests.Restart, request, self.restart)
+
+    async def restart(self, turn: Turn) -> None:
+        if turn.op.plan.roll:
+            await sequences.roll(turn)
+        if turn.op.plan.stop and not turn.op.plan.roll:
+            await sequences.stop(turn)
+        if turn.op.plan.start:
+            await sequences.start(turn)
+
+
+@workflow.defn(name="Rollout", sandboxed=False)
+class Rollout:
+    promoted = False
+
+    @workflow.run
+    async def run(self, *request: Any) -> dict[str, Any]:
+        return await operate(requests.Rollout, request, lambda turn: sequences.roll(turn, lambda: self.promoted))
+
+    @workflow.signal
+    def promote(self, word: Any = None) -> None:
+        self.promoted = True
+
+
+@workflow.defn(name="Guard", sandboxed=False)
+class Guard:
+    @workflow.run
+    async def run(self, *request: Any) -> dict[str, Any]:
+        return await operate(requests.Guard, request, self.guard)
+
+    async def guard(self, turn: Turn) -> None:
+        if turn.op.plan.roll:
+            await sequences.roll(turn)
+        elif turn.op.plan.stop:
+            await sequences.finish_stop(turn)
+        else:
+            await sequences.set_going(turn)
+            turn.op.result.summary = "its JobSet was made to follow it"

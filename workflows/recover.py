@@ -1,0 +1,41 @@
+"""Finishes or undoes an operation whose workflow has closed, from the record in its Lease."""
+
+from typing import Any
+
+from pydantic import ValidationError
+from temporalio import workflow
+from temporalio.exceptions import ApplicationError
+
+from changeover.activities.turn import take_over
+from changeover.records import Operation
+from changeover.workflows import sequences
+from changeover.workflows.temporal import InTemporal, ticket
+from changeover.workflows.turn import Cancelled, Turn
+
+
+async def recover(turn: Turn) -> None:
+    turn.commit()
+    await turn.do(take_over)
+    op = turn.op
+    turn.op.note("its workflow had ended, and it was recovered from its Lease")
+    if not op.committed:
+        raise Cancelled("its workflow ended before the commit point, so it was undone")
+    if op.plan.roll:
+        await sequences.finish_roll(turn)
+    elif op.plan.stop and op.phase != "starting":
+        await sequences.finish_stop(turn)
+    if op.plan.start:
+        await sequences.set_going(turn)
+        turn.op.result.summary = "resumed; nobody waited for it to run"
+
+
+@workflow.defn(name="Recover", sandboxed=False)
+class Recover:
+    @workflow.run
+    async def run(self, *orphan: Any) -> dict[str, Any]:
+        try:
+            op = Operation.model_validate(*orphan)
+        except (ValidationError, TypeError):
+            raise ApplicationError("only workers start this; use `changeover release`", type="Refused") from None
+        op.taken_from, op.ticket = op.ticket.run_id, ticket()
+        return (await InTemporal(op).run(recover, sequences.undo)).model_dump(mode="json", exclude_none=True)

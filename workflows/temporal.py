@@ -1,0 +1,114 @@
+"""Runs an operation's steps as Temporal activities.
+
+Everything crosses as plain JSON, so these workflows work under any data converter.
+"""
+
+import asyncio
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+from temporalio import workflow
+from temporalio.common import RetryPolicy
+from temporalio.exceptions import ActivityError, ApplicationError
+
+from changeover.activities import turn as steps
+from changeover.activities.lease import Overtaken
+from changeover.activities.step import Step
+from changeover.errors import Failed, Refused
+from changeover.records import Operation, Ticket
+from changeover.requests import Model, ObjectRequest
+from changeover.results import Result
+from changeover.workflows.sequences import undo
+from changeover.workflows.turn import Sequence, Turn
+
+HEARTBEAT = timedelta(seconds=6)
+RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))
+LONGEST_SETTLE = 2.0
+_ERRORS: dict[str | None, type[Exception]] = {"Refused": Refused, "Failed": Failed, "Overtaken": Overtaken}
+
+
+def parse(model: type[Model], arguments: tuple[Any, ...]) -> Any:
+    """Bad input ends the workflow at once. Left to Temporal's converter, it would be retried for ever."""
+    try:
+        return model.parse(arguments[0] if len(arguments) == 1 else None)
+    except Refused as error:
+        raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
+
+
+def ticket() -> Ticket:
+    info = workflow.info()
+    return Ticket(workflow_id=info.workflow_id, run_id=info.run_id, started=info.workflow_start_time)
+
+
+class InTemporal(Turn):
+    async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
+        self.heed_cancel()
+        workflow.set_current_details(f"**{self.op.action} {self.op.result.target}**: {step.summary}")
+        activity = workflow.start_activity(
+            step.name,
+            self.op.model_dump(mode="json", exclude_defaults=True),
+            summary=step.summary,
+            start_to_close_timeout=timedelta(days=30),
+            heartbeat_timeout=HEARTBEAT,
+            retry_policy=RETRY,
+        )
+        while not activity.done():
+            try:
+                await workflow.wait_condition(lambda: activity.done() or bool(until and until()))
+            except asyncio.CancelledError:
+                self.cancelled = True
+            abandon = (self.cancelled and not self.op.must_finish) or (until and until())
+            if step.waits and abandon and not activity.done():
+                activity.cancel()
+                await asyncio.gather(activity, return_exceptions=True)
+                self.heed_cancel()
+                return
+        try:
+            must_finish, self.op = self.op.must_finish, Operation.model_validate(activity.result())
+            self.op.must_finish = must_finish
+        except ActivityError as error:
+            cause = error.cause if isinstance(error.cause, ApplicationError) else ApplicationError(str(error))
+            raise _ERRORS.get(cause.type, Failed)(cause.message) from None
+
+    async def waiting_for_quota(self) -> None:
+        if (parent := workflow.info().parent) and workflow.memo_value("fleet", False):
+            handle = workflow.get_external_workflow_handle(parent.workflow_id)
+            await asyncio.gather(handle.signal("waiting", self.op.uid), return_exceptions=True)
+
+
+async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: Sequence) -> dict[str, Any]:
+    """The frame of every operation: take the turn and plan, do the body, undo it if it fails, leave."""
+    request: ObjectRequest = parse(model, arguments)
+    info = workflow.info()
+    if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
+        message = f"{given[0]} may hold secrets, which do not belong in Temporal; name a Secret in `staged`"
+        raise ApplicationError(message, type="Refused", non_retryable=True)
+    workflow.upsert_memo({"object": f"{request.namespace}/{request.target}"})
+    result = Result(
+        operation=request.action,
+        target=request.target,
+        namespace=request.namespace,
+        started_at=ticket().started,
+    )
+    op = Operation(id=info.run_id, action=request.action, input=request.json_value(), ticket=ticket(), result=result)
+    # Requests that waited for a worker all start at once. Each leaves time for earlier ones to join the queue.
+    late = (workflow.now() - info.workflow_start_time).total_seconds()
+    op.settle = 0 if info.parent else min(late, LONGEST_SETTLE)
+
+    async def planned(turn: Turn) -> None:
+        await turn.do(steps.begin)
+        if turn.op.plan.idle:
+            turn.op.result.outcome, turn.op.result.summary = "unchanged", turn.op.plan.idle
+        else:
+            await body(turn)
+
+    return conclude(await InTemporal(op).run(planned, undo))
+
+
+def conclude(result: Result) -> dict[str, Any]:
+    value = result.model_dump(mode="json", exclude_none=True)
+    if result.outcome in ("refused", "failed", "cancelled"):
+        kind = "Refused" if result.outcome == "refused" else "Failed"
+        raise ApplicationError(f"{result.target}: {result.summary}", value, type=kind, non_retryable=True)
+    return value

@@ -1,0 +1,75 @@
+"""An operation's hold on its object, and the rules on cancelling, whether or not Temporal runs the steps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Literal
+
+from changeover.activities import turn as steps
+from changeover.activities.lease import Overtaken
+from changeover.activities.step import Step
+from changeover.errors import Failed, Refused
+from changeover.records import Operation
+from changeover.results import Result
+
+
+class Cancelled(Exception):
+    """A cancel arrived at a point where it can still be honoured."""
+
+
+Sequence = Callable[["Turn"], Awaitable[None]]
+_OUTCOMES: dict[type, Literal["refused", "cancelled"]] = {Refused: "refused", Cancelled: "cancelled"}
+
+
+class Turn(ABC):
+    def __init__(self, op: Operation) -> None:
+        self.op = op
+        self.cancelled = False
+
+    @abstractmethod
+    async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
+        """Runs a step on `self.op`. A step that waits ends early once `until` holds."""
+
+    def commit(self) -> None:
+        """The last moment for a cancel. From here on one is put off, and no fault makes a step give up."""
+        self.heed_cancel()
+        self.op.must_finish = True
+
+    def relax(self) -> None:
+        """What had to be finished is finished."""
+        self.op.must_finish = False
+
+    def heed_cancel(self) -> None:
+        if self.cancelled and not self.op.must_finish:
+            resumed = self.op.result.started is not None
+            raise Cancelled("it was resumed, and the wait for it was cancelled" if resumed else "it was cancelled")
+
+    async def waiting_for_quota(self) -> None:  # noqa: B027 (only a fleet cares)
+        """Nothing will happen for a while."""
+
+    async def run(self, body: Sequence, undo: Sequence) -> Result:
+        """Runs an operation to a clean end, whatever that end is."""
+        last = steps.end
+        try:
+            try:
+                await body(self)
+            except (Refused, Failed, Cancelled) as error:
+                await self._give_up(error, undo)
+        except Overtaken:
+            last = steps.hear_outcome
+        self.op.must_finish = self.op.phase != "queued"
+        self.cancelled = False
+        with suppress(Refused, Failed):  # a request that never got a turn has nothing that must be recorded
+            await self.do(last)
+        return self.op.result
+
+    async def _give_up(self, error: Exception, undo: Sequence) -> None:
+        self.op.must_finish, summary = True, str(error)
+        try:
+            await undo(self)
+        except (Refused, Failed) as second:
+            summary += f"; going back failed too ({second}): run `changeover release {self.op.result.target}`"
+        else:
+            if self.op.plan.roll and self.op.roll.reverted_at:
+                summary += f"; it is back on its old spec and on {self.op.roll.old.name}"
+        self.op.result.outcome, self.op.result.summary = _OUTCOMES.get(type(error), "failed"), summary
