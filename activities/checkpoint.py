@@ -1,6 +1,7 @@
 """Giving Ray jobs notice and time to save."""
 
 import asyncio
+import itertools
 import math
 from contextlib import suppress
 from datetime import timedelta
@@ -60,9 +61,10 @@ async def _arm(ctx: Context, cluster: Ray, timeout: float) -> Obj:
         return {}
     await mine.start(jobs=running, seconds=math.ceil(ctx.op.stop.timeout) + 600)
     report: Obj = {}
+    polls = itertools.count()
 
     async def reported(_: View) -> str | None:
-        died = await mine.died()
+        died = next(polls) % 20 == 19 and await mine.died()
         report.update(await mine.report() or ({"error": "it ended with no report"} if died else {}))
         return None if report else "starting our helper in the cluster"
 

@@ -94,7 +94,7 @@ class Kube:
     async def list(self, where: Query) -> list[Obj]:
         return [*(await self.listing(where))[0]]
 
-    async def listing(self, where: Query) -> tuple[Any, str]:
+    async def listing(self, where: Query, cached: bool = True) -> tuple[Any, str]:
         """The objects, and the version to watch from. A kind that is not installed has none."""
         if not (path := await self.path(where._replace(name=""))):
             return [], ""
@@ -102,7 +102,7 @@ class Kube:
         try:
             # A live list of pods reads the whole namespace from etcd. The API server's cache is believed
             # when it says that there are pods, and never when it says that there are none.
-            for cache in [{"resourceVersion": "0"}] * (where.kind == "Pod") + [{}]:
+            for cache in [{"resourceVersion": "0"}] * (cached and where.kind == "Pod") + [{}]:
                 found = (await self.read(Call("GET", path, params=params | cache, timeout=60))).json()
                 if found["items"]:
                     break
@@ -113,12 +113,12 @@ class Kube:
         kind = {"kind": where.kind, "apiVersion": found["apiVersion"]}
         return [kind | item for item in found["items"]], found["metadata"]["resourceVersion"]
 
-    async def watch(self, where: Query, version: str) -> AsyncIterator[tuple[str, Obj]]:
-        """Ends within a minute, even if the connection has gone silent."""
-        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(WATCH_SECONDS)}
+    async def watch(self, where: Query, version: str, seconds: int = WATCH_SECONDS) -> AsyncIterator[tuple[str, Obj]]:
+        """Ends in time, even if the connection has gone silent."""
+        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
         params |= _selector(where)
         path = await self.path(where._replace(name=""))
-        async with self._open(Call("GET", path, params=params, timeout=WATCH_SECONDS + 5)) as response:
+        async with self._open(Call("GET", path, params=params, timeout=seconds + 5)) as response:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
             async for line in response.content:

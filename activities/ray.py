@@ -69,7 +69,10 @@ class Ray:
         return str((await self._send(Call("GET", f"/api/jobs/{job}/logs"))).json()["logs"])
 
     async def tail(self, job: str, lines: int) -> str:
-        params = {"submission_id": job, "lines": str(lines)}
+        """A driver's log can be gigabytes, and this is the one call that fetches only its end."""
+        if not (node := dig(await self.job(job), "driver_node_id")):
+            return ""
+        params = {"node_id": node, "filename": f"job-driver-{job}.log", "lines": str(lines)}
         reply = await self._send(Call("GET", "/api/v0/logs/file", params=params, timeout=3))
         text = reply.body.decode(errors="replace")
         token = self._headers.get("X-Ray-Authorization", "").removeprefix("Bearer ")

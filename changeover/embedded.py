@@ -4,15 +4,12 @@ Its server has no login, and any user of the machine can reach its port. So ever
 only the owner can read, and the worker takes an unsigned one for null.
 """
 
-import asyncio
 import dataclasses
 import hashlib
 import hmac
 import json
 import os
 import secrets
-import subprocess
-import sys
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,7 +21,6 @@ from temporalio.api.common.v1 import Payload
 from temporalio.converter import DataConverter, PayloadCodec, SerializationContext, WithSerializationContext
 
 from changeover import programs
-from changeover.errors import Failed
 from changeover.kubeconfig import Cluster
 
 IDLE_SECONDS = "600"
@@ -88,18 +84,10 @@ class Home:
     async def open(self, cluster: Cluster) -> dict[str, str]:
         """The address of the server, which is started if it is not running."""
         async with AsyncFileLock(self._door):
-            if not (self._is_alive() and self.address.exists()):
-                self.address.unlink(missing_ok=True)
+            if not (programs.is_held(self.alive) and self.address.exists()):
                 await self._start(cluster)
             self.address.touch()
             return dict(json.loads(self.address.read_text()))
-
-    def _is_alive(self) -> bool:
-        try:
-            with FileLock(self.alive, timeout=0):
-                return False
-        except Timeout:
-            return True
 
     async def _start(self, cluster: Cluster) -> None:
         if not (key := self.path / "key").exists():
@@ -111,17 +99,4 @@ class Home:
             await programs.find("temporal"),
             idle,
         ]
-        with (log := self.path / "worker.log").open("wb") as output:
-            # In a session of its own, so that neither Ctrl-C nor the end of this command reaches it.
-            process = subprocess.Popen(
-                [sys.executable, "-m", "changeover.worker.embedded", *arguments],
-                stdin=subprocess.DEVNULL,
-                stdout=output,
-                stderr=output,
-                cwd=self.path,
-                start_new_session=True,
-            )
-        while not self.address.exists():
-            if process.poll() is not None:
-                raise Failed(f"the embedded worker did not start: {log.read_text().strip().splitlines()[-1:]} ({log})")
-            await asyncio.sleep(0.02)
+        await programs.detach("changeover.worker.embedded", arguments, self.address, self.path / "worker.log")

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import socket
+import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import ExitStack, asynccontextmanager, suppress
@@ -12,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
-from filelock import AsyncFileLock
+from filelock import AsyncFileLock, FileLock, Timeout
 
 from changeover.errors import Failed
 
@@ -85,6 +86,34 @@ async def running(
         with suppress(ProcessLookupError):
             os.killpg(process.pid, signal.SIGKILL)
         await process.wait()
+
+
+async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path) -> None:
+    """Starts a module of ours where neither Ctrl-C nor our end reaches it, and waits for it to write `ready`."""
+    ready.unlink(missing_ok=True)
+    with log.open("wb") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", module, *arguments],
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            cwd=log.parent,
+            start_new_session=True,
+        )
+    while not ready.exists():
+        if process.poll() is not None:
+            last = log.read_text().strip().rpartition("\n")[2]
+            raise Failed(f"the background process did not start: {last} (more in {log})")
+        await asyncio.sleep(0.02)
+
+
+def is_held(lock: Path) -> bool:
+    """Whether a background process is alive. Unlike a process id, a lock cannot go stale."""
+    try:
+        with FileLock(lock, timeout=0):
+            return False
+    except Timeout:
+        return True
 
 
 async def wait_until(ready: Callable[[], Awaitable[object]], process: asyncio.subprocess.Process, log: Path) -> None:

@@ -196,7 +196,7 @@ class Checks(Model):
 class Rollout(ObjectRequest, Checks):
     action = "rollout"
 
-    image: Annotated[str, Field(pattern=r"^[\w][\w.:/@-]{0,500}$")] | None = None
+    image: Annotated[str, Field(pattern=r"^[a-zA-Z0-9][a-zA-Z0-9_.:/@-]*$", max_length=500)] | None = None
     """Run Ray from this image."""
     patch: Text | None = None
     """A JSON merge patch or JSON patch for the RayService, as JSON or YAML."""

@@ -36,7 +36,7 @@ def _zone(name: str) -> str:
     raise ValueError(f"{name[:40]!r} is not a time zone, such as Europe/Berlin")
 
 
-Cron = Annotated[str, Field(pattern=r"^[\w*/,@? -]{1,200}$")]
+Cron = Annotated[str, Field(pattern=r"^[a-zA-Z0-9*/,@? -]+$", max_length=200)]
 
 
 class Schedule(Model):

@@ -5,6 +5,7 @@ import os
 import time
 import types
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import ray
@@ -108,14 +109,15 @@ def checkpoint_age(controller: Any) -> Any:
 
 def controllers(job_id: str) -> list[Any]:
     """Handles to a job's Ray Train controllers. They have no names, so each is made from its row in the GCS."""
-    from ray.core.generated import common_pb2, gcs_pb2
+    from ray.core.generated import core_worker_pb2, gcs_pb2
 
     worker, found = ray._private.worker.global_worker, []
-    job = ray.JobID.from_hex(job_id)
-    for data in ray._private.state.state._connect_and_get_accessor().get_actor_table(job, "ALIVE"):
+    gcs = ray._raylet.GlobalStateAccessor(ray._private.state.state.gcs_options)
+    gcs.connect()
+    for data in gcs.get_actor_table(ray.JobID.from_hex(job_id), "ALIVE"):
         row = gcs_pb2.ActorTableData.FromString(data)
         if row.class_name == "TrainController":
-            handle = common_pb2.ActorHandle(
+            handle = core_worker_pb2.ActorHandle(
                 actor_id=row.actor_id,
                 owner_id=row.parent_id,
                 owner_address=row.owner_address,
@@ -123,7 +125,6 @@ def controllers(job_id: str) -> list[Any]:
                 actor_creation_task_function_descriptor=row.function_descriptor,
                 actor_cursor=ray.ObjectRef.nil().binary(),
                 max_pending_calls=-1,
-                allow_out_of_order_execution=True,
             )
             found.append(
                 worker.core_worker.deserialize_and_register_actor_handle(handle.SerializeToString(), None, True)
@@ -137,11 +138,12 @@ class Run:
     def __init__(self, controller: Any) -> None:
         self.controller = controller
         self.facts = ask(controller, describe_run)
+        self.listens, self.begun = False, 0
+        self.last: Facts = {}
 
     def notify(self, seconds: int) -> None:
         workers, watcher = ask(self.controller, run_actors)
         self.begun = ask(workers[0], reports_begun) if workers else 0
-        self.listens = False
         if watcher:
             # Past our own deadline, or the controller would restart the workers while they save.
             ask(watcher, preempt, int((time.time() + seconds) * 1000))
@@ -153,10 +155,7 @@ class Run:
         return {"checkpoint": ask(self.controller, progress)["checkpoint"], "checkpoint_age": age}
 
     def state(self) -> Facts:
-        try:
-            now = ask(self.controller, progress)
-        except ray.exceptions.RayActorError:
-            return {"outcome": "exited"}
+        now = ask(self.controller, progress)
         if self.listens and now["index"] >= self.begun:
             return {"outcome": "stored", "checkpoint": now["checkpoint"]}
         if not self.listens and now["reports"] >= self.begun:  # any upload that was under way has finished
@@ -178,10 +177,15 @@ class Job:
 
     def state(self) -> Facts:
         """Has an "outcome" once there is nothing more to wait for."""
-        if not self.runs:
-            return {"outcome": "exited"} if ask(self.supervisor, has_exited) else {}
-        order = [None, "no answer", "exited", "stored"]
-        return min((run.state() for run in self.runs), key=lambda state: order.index(state.get("outcome")))
+        try:
+            if not self.runs:
+                return {"outcome": "exited"} if ask(self.supervisor, has_exited) else {}
+            order = [None, "no answer", "stored"]
+            return min((run.state() for run in self.runs), key=lambda state: order.index(state.get("outcome")))
+        except ray.exceptions.GetTimeoutError:  # busy, which is not done
+            return {}
+        except ray.exceptions.RayActorError:  # a supervisor ends with its job, and a controller with its run
+            return {"outcome": "exited"}
 
 
 class Checkpoint:
@@ -200,10 +204,11 @@ class Checkpoint:
     def act(self) -> Iterator[Facts]:
         began, waiting, reported = time.monotonic(), list(self.jobs), None
         for job in self.jobs:
-            self.unless_ended(job.notify, self.seconds)
+            with suppress(ray.exceptions.RayActorError):  # it has just ended, as its next state will say
+                job.notify(self.seconds)
         while True:
             for job in list(waiting):
-                state = self.states[job.name] = self.unless_ended(job.state)
+                state = self.states[job.name] = job.state()
                 if "outcome" in state:
                     state["seconds"] = time.monotonic() - began
                     waiting.remove(job)
@@ -213,15 +218,6 @@ class Checkpoint:
             if not waiting:
                 return
             time.sleep(0.02)
-
-    @staticmethod
-    def unless_ended(call: Any, *args: Any) -> Any:
-        try:
-            return call(*args)
-        except ray.exceptions.RayActorError:  # a supervisor ends with its job
-            return {"outcome": "exited"}
-        except ray.exceptions.GetTimeoutError:  # busy, which is not done
-            return {}
 
     def undo(self) -> None:
         """A notice cannot be taken back."""

@@ -1,0 +1,1 @@
+"""Measurements beside the stock operators. docs/benchmarks.md has the method and the figures."""

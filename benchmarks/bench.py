@@ -1,0 +1,138 @@
+"""What every benchmark needs: a namespace, a Temporal server, a running worker and a stopwatch."""
+
+import argparse
+import asyncio
+import json
+import os
+import secrets
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from temporalio.client import Client
+
+from changeover import Changeover, kubeconfig, programs
+from changeover.activities.holds import in_batches
+from changeover.activities.kube import Kube
+from changeover.activities.snapshot import find, snapshot, target_query
+from changeover.activities.view import Check, View
+from changeover.kinds import Snapshot, kind_of
+from changeover.local.samples import Samples
+from changeover.local.stack import ControlPlane
+from changeover.objects import Obj, Query, query, ref, uid
+
+COMMAND = str(Path(sys.executable).with_name("changeover"))
+
+
+def arguments(description: str | None, rounds: int) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("--image", default=Samples.image)
+    parser.add_argument("--no-token-auth", action="store_true", help="for Ray before 2.52")
+    parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--local", action="store_true", help="use the local stack, not $KUBECONFIG")
+    return parser
+
+
+def report(what: str, seconds: Sequence[float]) -> float:
+    middle = statistics.median(seconds)
+    print(f"{what}: median {middle:.2f} s, from {min(seconds):.2f} to {max(seconds):.2f}, n={len(seconds)}", flush=True)
+    return middle
+
+
+@dataclass
+class Bench:
+    kube: Kube
+    samples: Samples
+    client: Changeover
+    env: dict[str, str]
+    worker: asyncio.subprocess.Process
+    metrics_port: int
+
+    @property
+    def namespace(self) -> str:
+        return self.samples.namespace
+
+    async def add(self, obj: Obj) -> str:
+        return ref(await self.kube.create(obj))
+
+    async def patch(self, target: str, body: Obj) -> None:
+        await self.kube.send_patch(await find(self.kube, target, self.namespace), body)
+
+    async def wait(self, check: Check, timeout: float = 900) -> float:
+        """The moment at which the check passed."""
+        async with View(self.kube) as view:
+            if waiting := await view.until(check, lambda _: None, timeout, 1):
+                raise TimeoutError(waiting)
+        return time.monotonic()
+
+    async def until(self, target: str, holds: Callable[[Snapshot], object], timeout: float = 900) -> float:
+        async def check(view: View) -> str | None:
+            return None if holds(await snapshot(view, await find(view, target, self.namespace))) else target
+
+        return await self.wait(check, timeout)
+
+    async def look(self, target: str) -> Snapshot:
+        return await snapshot(self.kube, await find(self.kube, target, self.namespace))
+
+    async def running(self, target: str) -> float:
+        return await self.until(target, lambda s: kind_of(target).state(s) == "running")
+
+    async def gone(self, labels: str = "") -> float:
+        async def check(view: View) -> str | None:
+            return "pods are left" if await view.list(Query("Pod", self.namespace, labels=labels)) else None
+
+        return await self.wait(check)
+
+    async def cli(self, *words: str) -> Any:
+        command = (COMMAND, *words, "-n", self.namespace, "-o", "json")
+        pipe = asyncio.subprocess.PIPE
+        process = await asyncio.create_subprocess_exec(*command, stdout=pipe, stderr=pipe, env=os.environ | self.env)
+        out, err = await process.communicate()
+        if process.returncode:
+            raise RuntimeError(err.decode()[-2000:])
+        return json.loads(out)
+
+    async def remove(self, *targets: str) -> None:
+        """Hurries the pods first, since only their first delete sets their grace."""
+        pods = await self.kube.list(Query("Pod", self.namespace))
+        await in_batches(self.kube.delete(query(pod), uid(pod), gracePeriodSeconds=1) for pod in pods[:50])
+        for target in targets:
+            await self.kube.delete(
+                target_query(target, self.namespace), uid(await find(self.kube, target, self.namespace))
+            )
+        await self.gone()
+
+
+@asynccontextmanager
+async def bench(options: argparse.Namespace) -> AsyncIterator[Bench]:
+    async with AsyncExitStack() as exits:
+        folder, env = Path(exits.enter_context(tempfile.TemporaryDirectory())), {}
+        if options.local:
+            await exits.enter_async_context((plane := ControlPlane(folder)).running())
+            env["KUBECONFIG"] = str(plane.kubeconfig)
+        cluster = kubeconfig.require(files=env.get("KUBECONFIG"))
+        kube = await exits.enter_async_context(Kube(cluster))
+        samples = Samples(f"bench-{secrets.token_hex(3)}", options.image, not options.no_token_auth)
+        namespace = await kube.create({"kind": "Namespace", "metadata": {"name": samples.namespace}})
+        exits.push_async_callback(kube.delete, query(namespace), uid(namespace))
+        await kube.create(samples.programs())
+        server = await exits.enter_async_context(programs.temporal_server(await programs.find("temporal"), folder))
+        env["TEMPORAL_ADDRESS"], (port,) = server.address, programs.free_ports(1)
+        command, log = [COMMAND, "worker", "-n", samples.namespace, f"--listen=127.0.0.1:{port}"], folder / "worker.log"
+        worker = await exits.enter_async_context(programs.running(command, log, env))
+        await asyncio.sleep(4)
+        yield Bench(kube, samples, Changeover(await Client.connect(server.address), cluster=cluster), env, worker, port)
+
+
+def main(parser: argparse.ArgumentParser, measure: Callable[[Bench, argparse.Namespace], Awaitable[None]]) -> None:
+    async def run(options: argparse.Namespace) -> None:
+        async with bench(options) as prepared:
+            await measure(prepared, options)
+
+    asyncio.run(run(parser.parse_args()))

@@ -1,0 +1,99 @@
+"""Small objects of every kind, for the demo, the tests and the benchmarks. They run on a real cluster too."""
+
+from dataclasses import dataclass
+from importlib.resources import files
+
+import yaml
+
+from changeover.kinds import kueue
+from changeover.objects import Obj
+
+GPU = {"limits": {"nvidia.com/gpu": 1}}
+
+
+@dataclass(frozen=True)
+class Samples:
+    namespace: str = "default"
+    image: str = "rayproject/ray:2.61.0"
+    token_auth: bool = True
+
+    def _object(self, kind: str, name: str, spec: Obj, queue: str | None = None) -> Obj:
+        labels = {kueue.QUEUE: queue} if queue else {}
+        metadata = {"name": name, "namespace": self.namespace, "labels": labels}
+        return {"kind": kind, "metadata": metadata, "spec": spec | ({"suspend": True} if queue else {})}
+
+    def programs(self) -> Obj:
+        """The ConfigMap that the Ray samples mount."""
+        folder = files("changeover.local.workloads")
+        data = {name: (folder / name).read_text() for name in ("train.py", "echo.py")}
+        return {"kind": "ConfigMap", "metadata": {"name": "programs", "namespace": self.namespace}, "data": data}
+
+    def cluster_spec(self, name: str, workers: int = 1, gated: bool = False, **env: str) -> Obj:
+        """`gated` pods are never scheduled, which makes large fleets cheap."""
+
+        def group(resources: Obj) -> Obj:
+            variables = {"PYTHONPATH": "/programs", "STATE": "/state", **env}
+            variables |= {} if self.token_auth else {"RAY_AUTH_MODE": "disabled"}
+            container = {
+                "name": "ray",
+                "image": self.image,
+                "env": [{"name": key, "value": value} for key, value in variables.items()],
+                "resources": resources,
+                "volumeMounts": [{"name": volume, "mountPath": f"/{volume}"} for volume in ("programs", "state")],
+            }
+            state = {"path": f"/var/tmp/changeover/{self.namespace}/{name}", "type": "DirectoryOrCreate"}
+            volumes = [{"name": "programs", "configMap": {"name": "programs"}}, {"name": "state", "hostPath": state}]
+            gates = {"schedulingGates": [{"name": "example.com/never"}]} if gated else {}
+            return {
+                "rayStartParams": {"num-cpus": "1", "object-store-memory": "100000000"},
+                "template": {"spec": {"containers": [container], "volumes": volumes, **gates}},
+            }
+
+        size = {"groupName": "gpu", "replicas": workers, "minReplicas": 0, "maxReplicas": workers}
+        spec = {"headGroupSpec": group({} if workers else GPU), "workerGroupSpecs": [size | group(GPU)][:workers]}
+        return spec | ({"rayVersion": "2.61.0", "authOptions": {"mode": "token"}} if self.token_auth else {})
+
+    def raycluster(self, name: str = "lab", workers: int = 1, queue: str | None = None, **env: str) -> Obj:
+        return self._object("RayCluster", name, self.cluster_spec(name, workers, False, **env), queue)
+
+    def rayjob(
+        self, name: str = "train", workers: int = 1, gated: bool = False, queue: str | None = None, **env: str
+    ) -> Obj:
+        spec: Obj = {
+            "entrypoint": "python /programs/train.py",
+            "rayClusterSpec": self.cluster_spec(name, workers, gated, **env),
+        }
+        return self._object("RayJob", name, spec | ({"shutdownAfterJobFinishes": True} if queue else {}), queue)
+
+    def rayservice(self, name: str = "echo", workers: int = 1, **env: str) -> Obj:
+        """With one replica on each pod."""
+        config = serve_config({"num_replicas": 1 + workers, "max_replicas_per_node": 1})
+        cluster = self.cluster_spec(name, workers, False, **{"VERSION": "v1"} | env)
+        return self._object("RayService", name, {"serveConfigV2": config, "rayClusterConfig": cluster})
+
+    def _replicated_jobs(self, **job_spec: int) -> Obj:
+        command = ["bash", "-c", "trap 'sleep $SAVE_SECONDS; exit' TERM; sleep infinity & wait"]
+        node = {"name": "node", "image": self.image, "command": command, "resources": GPU}
+        pod = {
+            "initContainers": [{"name": "setup", "image": self.image, "command": ["true"]}],
+            "containers": [node | {"env": [{"name": "SAVE_SECONDS", "value": "0.2"}]}],
+            "restartPolicy": "Never",
+        }
+        metadata = {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}
+        template = {"metadata": metadata, "spec": {**job_spec, "template": {"spec": pod}}}
+        return {"replicatedJobs": [{"name": "node", "template": template}]}
+
+    def jobset(self, name: str = "batch", pods: int = 2, queue: str | None = None) -> Obj:
+        return self._object("JobSet", name, self._replicated_jobs(parallelism=pods, completions=pods), queue)
+
+    def runtime(self, name: str = "torch") -> Obj:
+        spec = {"mlPolicy": {"numNodes": 2}, "template": {"spec": self._replicated_jobs()}}
+        return self._object("TrainingRuntime", name, spec)
+
+    def trainjob(self, name: str = "tune", queue: str | None = None) -> Obj:
+        return self._object("TrainJob", name, {"runtimeRef": {"name": "torch", "kind": "TrainingRuntime"}}, queue)
+
+
+def serve_config(deployment: Obj, import_path: str = "echo:app") -> str:
+    app = {"name": "echo", "import_path": import_path, "deployments": [{"name": "Echo", **deployment}]}
+    return yaml.safe_dump({"applications": [app]})

@@ -1,0 +1,33 @@
+import asyncio
+import logging
+import sys
+from pathlib import Path
+
+from changeover import kubeconfig
+from changeover.activities.kube import Kube
+from changeover.local.standins import kuberay, node, rayservice, training
+from changeover.local.standins.ray import Network
+from changeover.local.standins.world import World
+
+
+async def main(folder: Path) -> None:
+    async with Kube(kubeconfig.require(files=str(folder / "kubeconfig"))) as kube:
+        world = World(kube)
+        await world.install()
+        await node.register(world)
+        network = Network(world)
+        async with await network.listen(folder / "pods.sock"):
+            await world.run(
+                {
+                    "Pod": [node.Kubelet().reconcile],
+                    "RayCluster": [training.kueue, kuberay.raycluster],
+                    "RayJob": [training.kueue, kuberay.RayJobs(network).reconcile],
+                    "RayService": [rayservice.RayServices(network).reconcile],
+                    "JobSet": [training.kueue, training.jobset],
+                    "TrainJob": [training.kueue, training.trainer],
+                }
+            )
+
+
+logging.basicConfig()
+asyncio.run(main(Path(sys.argv[1])))

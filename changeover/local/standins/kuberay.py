@@ -1,0 +1,110 @@
+"""KubeRay's RayCluster and RayJob controllers. Neither looks at pods when it deletes a cluster."""
+
+import copy
+import secrets
+
+from changeover.kinds import pods, ray
+from changeover.local.standins.ray import TOKEN, Network
+from changeover.local.standins.world import World, conditions
+from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, walk
+
+
+def origin(owner: Obj) -> dict[str, str]:
+    return {ray.ORIGIN: name(owner), "ray.io/originated-from-crd": owner["kind"]}
+
+
+def new_name(owner: Obj) -> str:
+    return f"{name(owner)}-{secrets.token_hex(3)[:5]}"
+
+
+async def make_cluster(world: World, owner: Obj, cluster: str, spec: Obj, **annotations: str) -> None:
+    labels = dig(owner, "metadata", "labels", default={}) | origin(owner)
+    metadata = {"labels": labels, "annotations": {ray.VERSION: "v1.7.0", **annotations}}
+    await world.create(owner, "RayCluster", cluster, {"metadata": metadata, "spec": spec})
+
+
+async def raycluster(world: World, cluster: Obj) -> None:
+    if deleting(cluster):
+        return
+    own, groups = world.owned(cluster, "Pod"), ray.groups(cluster["spec"])
+    if flagged(cluster) or is_true(cluster, "RayClusterSuspending"):
+        state = conditions(RayClusterSuspending=bool(own), RayClusterSuspended=not own)
+        await world.put(cluster, "status", conditions=state)
+        await world.delete(*own)
+        return
+    token = dig(cluster, "spec", "authOptions", "mode") == "token"
+    if token:
+        await world.create(cluster, "Secret", name(cluster), {"stringData": {"auth_token": TOKEN}})
+    for group, spec in groups.items():
+        for index in range(spec.get("replicas", 1)):
+            await world.create(cluster, "Pod", f"{name(cluster)}-{group}-{index}", _pod(cluster, group, spec, token))
+    await world.delete(*filter(pods.ended, own))
+    workers = sum(spec.get("replicas", 1) for spec in groups.values()) - 1
+    ready = sum(map(pods.ready, own)) > workers
+    await world.put(
+        cluster, "status", desiredWorkerReplicas=workers, conditions=conditions(RayClusterProvisioned=ready)
+    )
+
+
+def _pod(cluster: Obj, group: str, spec: Obj, token: bool) -> Obj:
+    pod: Obj = copy.deepcopy(spec["template"])
+    role = "head" if group == "headgroup" else "worker"
+    labels = {ray.CLUSTER: name(cluster), "ray.io/group": group, "ray.io/node-type": role, "ray.io/serve": "true"}
+    labels[ray.ORIGIN] = label(cluster, ray.ORIGIN)
+    pod.setdefault("metadata", {}).setdefault("labels", {}).update(labels)
+    if token:
+        source = {"secretKeyRef": {"name": name(cluster), "key": "auth_token"}}
+        env = [{"name": "RAY_AUTH_MODE", "value": "token"}, {"name": "RAY_AUTH_TOKEN", "valueFrom": source}]
+        pod["spec"]["containers"][0].setdefault("env", []).extend(env)
+    return pod
+
+
+class RayJobs:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+
+    async def reconcile(self, world: World, job: Obj) -> float | None:
+        spec, state = job["spec"], dig(job, "status", "jobDeploymentStatus", default="")
+        cluster = world.get("RayCluster", job, dig(job, "status", "rayClusterName", default=""))
+
+        async def become(state: str | None, **fields: object) -> None:
+            await world.put(job, "status", jobDeploymentStatus=state, **fields)
+
+        if deleting(job):
+            return None
+        if flagged(job) and (not spec.get("shutdownAfterJobFinishes") or "DeleteNone" in walk(spec)):
+            await become("ValidationFailed", message="shutdownAfterJobFinishes must be true to suspend")
+        elif not state:
+            job_id = spec.get("jobId") or (None if spec.get("submissionMode") == "InteractiveMode" else new_name(job))
+            await become("Initializing", rayClusterName=new_name(job), jobId=job_id)
+        elif state in ("Initializing", "Running") and flagged(job):
+            await become("Suspending")
+        elif state in ("Suspending", "Retrying"):
+            submitter = world.get("Job", job, name(job))
+            await world.delete(cluster, submitter)
+            if not (cluster or submitter):
+                after = "Suspended" if state == "Suspending" else None
+                await become(after, rayClusterName=None, jobId=None, jobStatus=None)
+        elif state == "Suspended" and not flagged(job):
+            await become(None)
+        elif state in ("Initializing", "Running", "Waiting"):
+            return await self._run(world, job, cluster)
+        return None
+
+    async def _run(self, world: World, job: Obj, cluster: Obj | None) -> float | None:
+        status, mode = job["status"], job["spec"].get("submissionMode", "K8sJobMode")
+        await make_cluster(world, job, status["rayClusterName"], job["spec"]["rayClusterSpec"])
+        running = self.network.cluster(cluster)
+        if not (cluster and running and is_true(cluster, "RayClusterProvisioned")):
+            return None
+        if mode == "InteractiveMode":
+            await world.put(job, "status", jobDeploymentStatus="Waiting")
+            return None
+        if mode == "K8sJobMode":
+            pod = {"containers": [{"name": "submitter", "image": "ray"}], "restartPolicy": "Never"}
+            await world.create(job, "Job", name(job), {"spec": {"template": {"spec": pod}}})
+        running.submit(status["jobId"], job["spec"]["entrypoint"])
+        result = running.describe(status["jobId"])["status"]
+        state = {"RUNNING": "Running", "FAILED": "Failed"}.get(result, "Complete")
+        await world.put(job, "status", jobDeploymentStatus=state, jobStatus=result)
+        return 1

@@ -1,0 +1,203 @@
+"""Ray, as seen through the pod proxy. Its jobs and applications imitate those in `workloads`."""
+
+import asyncio
+import json
+import re
+import shlex
+import time
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from aiohttp import web
+
+from changeover.kinds import pods, ray
+from changeover.local.standins.node import variable
+from changeover.local.standins.world import World
+from changeover.objects import Obj, controller, deleting, dig, label, namespace, query, uid
+
+TOKEN = "stand-in-token"
+_SAVED: dict[tuple[str, str], int] = {}
+"""The step that each sample has saved, by namespace and name. It outlives clusters, as a volume would."""
+
+
+@dataclass
+class Job:
+    entrypoint: str
+    began: float = field(default_factory=time.monotonic)
+    first_step: int = 0
+    noticed: float | None = None
+    stopped: bool = False
+
+
+class Cluster:
+    """One head pod's Ray."""
+
+    def __init__(self, network: "Network", head: Obj) -> None:
+        self.network, self.head = network, head
+        self.key = (namespace(head), label(head, "ray.io/originated-from-cr-name") or label(head, ray.CLUSTER))
+        self.jobs: dict[str, Job] = {}
+        self.orders: set[str] = set()
+        self.apps: dict[str, Obj] = {}
+        self.replicas: Counter[str] = Counter()
+        self.busy_at = 0.0
+
+    def pods(self) -> list[Obj]:
+        cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
+        return [pod for pod in self.network.world.owned(cluster, "Pod") if pods.ready(pod)] if cluster else []
+
+    def submit(self, name: str, entrypoint: str) -> None:
+        self.jobs.setdefault(name, Job(entrypoint, first_step=_SAVED.get(self.key, 0)))
+
+    def _saved_step(self, job: Job) -> int | None:
+        takes = float(variable(self.head, "SAVE_SECONDS", "1"))
+        if job.noticed is None or time.monotonic() < job.noticed + takes:
+            return None
+        _SAVED[self.key] = job.first_step + 1 + int((job.noticed - job.began) * 5)
+        return _SAVED[self.key]
+
+    def describe(self, name: str) -> Obj:
+        job, code = self.jobs[name], None
+        if command := re.fullmatch(r"(?:sleep (\d+); )?(?:echo .*; )?exit (\d+)", job.entrypoint):
+            code = int(command[2]) if time.monotonic() > job.began + int(command[1] or 0) else None
+        status = "STOPPED" if job.stopped else {None: "RUNNING", 0: "SUCCEEDED"}.get(code, "FAILED")
+        return {
+            "submission_id": name,
+            "job_id": "01",
+            "status": status,
+            "driver_exit_code": code,
+            "driver_node_id": "1",
+        }
+
+    def log(self, name: str) -> str:
+        job = self.jobs[name]
+        if job.entrypoint.startswith("python -c"):
+            return f"changeover: {json.dumps(self._helper(json.loads(shlex.split(job.entrypoint)[-1])))}\n"
+        if said := re.search(r"echo (.*);", job.entrypoint):
+            return f"{said[1]}\n"
+        saved = self._saved_step(job)
+        return f"starting at step {job.first_step}\n" + (f"saved step {saved}\n" if saved else "")
+
+    def _helper(self, order: Obj) -> Obj:
+        if order["go"] not in self.orders:
+            return {"runs": []}
+        if order["task"] == "Drain":
+            if busy := sum(self.network.requests[uid(pod)] for pod in self.pods()):
+                self.busy_at = time.monotonic()
+            return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time()}
+        jobs = {name: self.jobs[name] for name in order["settings"]["jobs"]}
+        done = {"outcome": "exited", "seconds": float(variable(self.head, "SAVE_SECONDS", "1"))}
+        return {"jobs": {name: done if self._saved_step(job) else {} for name, job in jobs.items()}}
+
+    def go(self, package: str) -> None:
+        self.orders.add(f"gcs://{package}")
+        for name, job in self.jobs.items():
+            if "checkpoint" in package and not name.startswith("changeover-"):
+                job.noticed = job.noticed or time.monotonic()
+
+    def deploy(self, config: Obj) -> None:
+        self.apps = {app["name"]: app for app in config["applications"]}
+
+    def serve(self) -> Obj:
+        return {"applications": {name: self._application(app) for name, app in self.apps.items()}}
+
+    def _application(self, app: Obj) -> Obj:
+        if app["import_path"] != "echo:app":
+            message = f"Traceback:\nModuleNotFoundError: No module named {app['import_path'].partition(':')[0]!r}"
+            return {"status": "DEPLOY_FAILED", "message": message, "deployments": {}}
+        settings, hosts = dig(app, "deployments", 0, default={}), self.pods()
+        scaling = settings.get("autoscaling_config")
+        # An autoscaled deployment is slow to scale down, so it keeps the most that it was ever asked for.
+        wanted = max(self.replicas[app["name"]], scaling["min_replicas"]) if scaling else settings["num_replicas"]
+        self.replicas[app["name"]] = wanted
+        places = (hosts * (1 if settings.get("max_replicas_per_node") else wanted))[:wanted]
+        replicas = [{"state": "RUNNING", "node_ip": pod["status"]["podIP"]} for pod in places]
+        deployment = {"message": "", "replicas": replicas, "deployment_config": {"autoscaling_config": scaling}}
+        status = "RUNNING" if len(places) == wanted else "DEPLOYING"
+        return {"status": status, "message": "", "deployments": {"Echo": deployment}}
+
+
+class Network:
+    """Answers the API server's calls to pods."""
+
+    def __init__(self, world: World) -> None:
+        self.world = world
+        self.requests: Counter[str] = Counter()
+        self._clusters: dict[str, Cluster] = {}
+
+    def cluster(self, raycluster: Obj | None) -> Cluster | None:
+        listed = self.world.owned(raycluster, "Pod") if raycluster else []
+        head = next((pod for pod in listed if label(pod, "ray.io/node-type") == "head" and pods.ready(pod)), None)
+        return self._of(head) if head else None
+
+    def _of(self, head: Obj) -> Cluster:
+        return self._clusters.setdefault(uid(head), Cluster(self, head))
+
+    async def listen(self, path: Path) -> asyncio.Server:
+        async def tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            address, _, port = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().partition(":")
+
+            async def handle(request: web.BaseRequest) -> web.StreamResponse:
+                pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
+                if not pod or pods.ended(pod) or (port == "8265" and variable(pod, "UNREACHABLE")):
+                    return web.Response(status=502)
+                return await (self._dashboard if port == "8265" else self._serve)(pod, request)
+
+            http = web.Server(handle)()
+            writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
+            writer.transport.set_protocol(http)
+            http.connection_made(writer.transport)
+            self._tunnels.append(writer)  # a writer that is collected closes its transport
+
+        self._tunnels: list[asyncio.StreamWriter] = []
+        return await asyncio.start_unix_server(tunnel, path)
+
+    async def _dashboard(self, head: Obj, request: web.BaseRequest) -> web.StreamResponse:
+        cluster, guarded = self._of(head), variable(head, "RAY_AUTH_MODE") == "token"
+        if request.path == "/api/authentication_mode":
+            return web.json_response({"authentication_mode": "token" if guarded else "disabled"})
+        if request.headers.get("X-Ray-Authorization") != (f"Bearer {TOKEN}" if guarded else None):
+            return web.Response(status=401)
+        reply: Any = {}
+        match request.method, request.path.strip("/").split("/")[1:]:
+            case "GET", ["jobs"]:
+                reply = list(map(cluster.describe, cluster.jobs))
+            case "POST", ["jobs"]:
+                body = await request.json()
+                cluster.submit(body["submission_id"], body["entrypoint"])
+            case _, ["jobs", name, *_] if name not in cluster.jobs:
+                return web.Response(status=404)
+            case "GET", ["jobs", name]:
+                reply = cluster.describe(name)
+            case "GET", ["jobs", name, "logs"]:
+                reply = {"logs": cluster.log(name)}
+            case "POST", ["jobs", name, "stop"]:
+                cluster.jobs[name].stopped = True
+            case "GET", ["v0", "logs", "file"]:
+                return web.Response(text=cluster.log(request.query["filename"][len("job-driver-") : -len(".log")]))
+            case "PUT", ["packages", "gcs", package]:
+                cluster.go(package)
+            case "GET", ["serve", "applications"]:
+                reply = cluster.serve()
+            case "PUT", ["serve", "applications"]:
+                cluster.deploy(await request.json())
+            case _:
+                return web.Response(status=404)
+        return web.json_response(reply)
+
+    async def _serve(self, pod: Obj, request: web.BaseRequest) -> web.StreamResponse:
+        version, end = variable(pod, "VERSION"), time.monotonic() + int(request.query.get("stream", 0))
+        response = web.StreamResponse(status=500 if version == "broken" else 503 if request.path == "/busy" else 200)
+        self.requests[uid(pod)] += 1
+        try:
+            await response.prepare(request)
+            while time.monotonic() < end:
+                await response.write(b"tick\n")
+                await asyncio.sleep(0.2)
+                if deleting(self.world.objects.get(query(pod), {"metadata": {"deletionTimestamp": ""}})):
+                    return response  # cut short, with no version
+            await response.write(version.encode())
+            return response
+        finally:
+            self.requests[uid(pod)] -= 1

@@ -1,0 +1,1 @@
+{{ include "changeover.access" (dict "root" . "account" .Release.Name "annotations" dict) }}

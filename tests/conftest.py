@@ -1,0 +1,84 @@
+"""One set of real servers for the whole run, and a namespace, task queue and worker for each test.
+
+With --kubeconfig the scenarios run on that cluster, against its real operators, and not on the local stack.
+"""
+
+import asyncio
+import json
+import os
+import shutil
+import tempfile
+import threading
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from changeover import programs
+from changeover.local.samples import Samples
+from changeover.local.stack import ControlPlane
+from tests.harness import Servers, environment
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--kubeconfig", help="run on this cluster")
+    parser.addoption("--image", default=Samples.image, help="a Ray image that it can run")
+    parser.addoption("--other-image", default="rayproject/ray:2.61.0-py311", help="another one")
+    parser.addoption("--no-token-auth", action="store_true", help="for KubeRay before 1.5.1, or Ray before 2.52")
+    parser.addoption("--operator-pid", type=int, help="KubeRay's process, for the tests that stop it")
+    parser.addoption("--deployed", metavar="NAMESPACE", help="use the chart's workers, at TEMPORAL_ADDRESS")
+    parser.addoption("--all-faults", action="store_true", help="crash around every write, not a sample")
+    parser.addoption("--record-histories", action="store_true", help="add this release's to tests/histories")
+
+
+def pytest_configure(config):
+    if hasattr(config, "workerinput"):
+        return
+    folder, loop, exits = Path(tempfile.mkdtemp(prefix="changeover-")), asyncio.new_event_loop(), AsyncExitStack()
+    threading.Thread(target=loop.run_forever, daemon=True).start()
+
+    async def start():
+        if not (kubeconfig := config.option.kubeconfig):
+            await exits.enter_async_context((plane := ControlPlane(folder)).running())
+            kubeconfig = plane.kubeconfig
+        temporal = await programs.find("temporal")
+        if config.option.deployed:
+            return [str(kubeconfig), os.environ["TEMPORAL_ADDRESS"], temporal]
+        server = await exits.enter_async_context(programs.temporal_server(temporal, folder))
+        return [str(kubeconfig), server.address, temporal]
+
+    def stop():
+        asyncio.run_coroutine_threadsafe(exits.aclose(), loop).result()
+        shutil.rmtree(folder)
+
+    config.add_cleanup(stop)
+    os.environ["CHANGEOVER_TEST_SERVERS"] = json.dumps(asyncio.run_coroutine_threadsafe(start(), loop).result())
+
+
+def pytest_collection_modifyitems(config, items):
+    """Some tests can only mean something on one kind of cluster. They are left out of the other's runs."""
+    real = bool(config.option.kubeconfig)
+    left_out = {"local_only"} if real else {"real_only"}
+    left_out |= {"stops_operator"} if real and not config.option.operator_pid else set()
+    left_out |= {"own_worker"} if config.option.deployed else set()
+    left_out |= set() if config.option.record_histories else {"recording"}
+    dropped = [item for item in items if left_out & {mark.name for mark in item.iter_markers()}]
+    config.hook.pytest_deselected(items=dropped)
+    items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session")
+def servers(pytestconfig):
+    return Servers(*json.loads(os.environ["CHANGEOVER_TEST_SERVERS"]), pytestconfig.option)
+
+
+@pytest.fixture
+async def env(servers):
+    async with environment(servers) as made:
+        yield made

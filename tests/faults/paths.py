@@ -1,0 +1,139 @@
+"""The main paths of every workflow. The crash matrix and the recorded histories are both derived from these."""
+
+import json
+import re
+from contextlib import suppress
+
+from changeover import Failed, Fleet, Restart, Resume, Rollout, Suspend, names
+from changeover.kinds import kind_of, pods, ray
+from changeover.local.samples import serve_config
+from changeover.objects import annotation, deleting, finalizers, label, uid
+from tests.harness import eventually
+from tests.scenarios.test_guard import guarded, history, set_version
+from tests.scenarios.test_rollout import BAKING, version
+
+PATHS = {}
+"""Name: a function that sets the scene, and returns the target and the function that acts on it."""
+
+
+def _cycle(kind, models, queue=None, drift=False, **fields):
+    async def prepare(env):
+        if queue:
+            await env.add_queue(gpus=2)
+        target = await env.add_kind(kind, **({"queue": queue} if queue else {}))
+        if kind == "raycluster":
+            await (await env.ray(target)).submit("job", "python /programs/train.py")
+        if drift:
+            await env.edit_runtime(image=env.other_image)
+        for model in models[:-1]:
+            await env.do(model, target)
+        return target, lambda: env.do(models[-1], target, **fields)
+
+    return prepare
+
+
+for _kind in ("rayjob", "raycluster", "rayservice", "jobset", "trainjob"):
+    for _models in ([Suspend], [Suspend, Resume], [Restart]):
+        PATHS[f"{_models[-1].action} {_kind}"] = _cycle(_kind, _models, drift=_kind == "trainjob")
+for _kind in ("rayjob", "trainjob"):
+    for _models in ([Suspend], [Suspend, Resume]):
+        PATHS[f"{_models[-1].action} {_kind} under kueue"] = _cycle(_kind, _models, "team", _kind == "trainjob")
+PATHS["suspend rayjob with a command"] = _cycle("rayjob", [Suspend], checkpoint_command="exit 0")
+PATHS["adopt"] = _cycle("trainjob", [Suspend, Resume], drift=True, adopt_runtime=True)
+PATHS["rollout"] = _cycle("rayservice", [Rollout], patch=version("v2"), probe="/")
+PATHS["rollout that fails"] = _cycle("rayservice", [Rollout], patch=version("broken"), probe="/")
+PATHS["rollout in place that fails"] = _cycle(
+    "rayservice", [Rollout], patch=json.dumps({"spec": {"serveConfigV2": serve_config({}, "missing:app")}})
+)
+
+
+async def _abort(env):
+    target = await env.add_kind("rayservice")
+
+    async def act():
+        handle = await env.start(Rollout, target, patch=version("v2"), bake=300)
+        await env.reached(handle, BAKING)
+        await handle.cancel()
+        await handle.result()
+
+    return target, act
+
+
+async def _recover(env):
+    target = await env.add_kind("rayjob", SAVE_SECONDS="3")
+
+    async def act():
+        handle = await env.start(Suspend, target)
+        await env.reached(handle, "Give the job notice")
+        await handle.workflow.terminate()
+        await history(env, target)
+
+    return target, act
+
+
+async def _guard_job(env):
+    job = guarded(env.samples.rayjob(workers=0))
+    job["spec"] |= {"shutdownAfterJobFinishes": True, "submissionMode": "HTTPMode"}
+    target = await env.add(job)
+    await env.until(target, lambda s: names.GUARD in finalizers(s.parts[0]))
+
+    async def act():
+        await env.patch(target, {"spec": {"suspend": True}})
+        await history(env, target)
+
+    return target, act
+
+
+async def _guard_service(env):
+    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+
+    async def act():
+        await set_version(env, target, "v2")
+        await history(env, target)
+
+    return target, act
+
+
+async def _fleet(env):
+    target = await env.add_kind("jobset")
+    return target, lambda: env.client.run(Fleet(operation="suspend", namespace=env.ns, all=True))
+
+
+PATHS |= {
+    "abort after the switch": _abort,
+    "recover": _recover,
+    "guard rayjob": _guard_job,
+    "guard rayservice": _guard_service,
+    "fleet": _fleet,
+}
+
+
+async def walk(env, path, before_acting=None):
+    """Runs a path, and returns its end state with whatever differs from run to run taken out."""
+    target, act = await PATHS[path](env)
+    old = {uid(pod) for pod in await env.all("Pod")}
+    if before_acting:
+        await before_acting()
+    with suppress(Failed):
+        await act()
+    await env.settled()
+    s = await eventually(lambda: _at_rest(env, target))
+    (*_, last), logs = await history(env, target), await env.cli("logs", target)
+    spec = re.sub(r'restartedAt": "[^"]+', "", json.dumps(s.target["spec"], sort_keys=True))
+    return {
+        "outcome": last["outcome"],
+        "state": kind_of(target).state(s),
+        "spec": spec.replace(env.ns, "NAMESPACE"),
+        "marked": bool(annotation(s.target, names.SUSPENDED)),
+        "pods": sorted((uid(p) in old, [c["image"] for c in pods.containers(p["spec"])]) for p in await env.all("Pod")),
+        "clusters": len({label(pod, ray.CLUSTER) for pod in s.pods}),
+        "owners": len(await env.all("RayCluster")),
+        "saved": "saved step" in logs.out,
+        "staged": len(await env.all("Secret", "changeover.io/single-use")),
+    }
+
+
+async def _at_rest(env, target):
+    s = await env.look(target)
+    moving = any(map(deleting, [*await env.all("Pod"), *await env.all("RayCluster")]))
+    return s if kind_of(target).state(s) in ("running", "suspended") and not moving else None

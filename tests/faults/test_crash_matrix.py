@@ -1,0 +1,68 @@
+"""A crash around every write. The writes are found by running each path once, so a new step is covered unasked."""
+
+import asyncio
+import random
+import re
+from collections import Counter
+
+import pytest
+
+from tests.faults.paths import PATHS, walk
+from tests.harness import environment
+from tests.worker import Fault
+
+pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
+
+ACTIONS = ("kill before", "kill after", "lose the reply")
+SAMPLE = 1
+
+
+async def run(servers, path, *faults):
+    async with environment(servers) as env:
+        skipped = 0
+
+        async def revive():
+            while True:
+                await asyncio.sleep(0.1)
+                if not env.worker.is_alive():
+                    env.start_worker()
+
+        async def arm():
+            nonlocal skipped
+            skipped = len(env.writes())
+            env.arm(*faults)
+
+        reviving = asyncio.create_task(revive())
+        try:
+            async with asyncio.timeout(240):
+                state = await walk(env, path, arm)
+        finally:
+            reviving.cancel()
+        writes = env.writes()[skipped:]
+        assert all(f"/namespaces/{env.ns}/" in write["path"] for write in writes)
+        return state, writes
+
+
+@pytest.mark.parametrize("path", PATHS)
+async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, record_property):
+    clean, writes = await run(servers, path)
+    counts = Counter(write["write"] for write in writes)
+    cases = [
+        Fault(re.escape(name), action, nth) for name, n in counts.items() for nth in range(n) for action in ACTIONS
+    ]
+    chosen = cases if servers.options.all_faults else random.Random(path).sample(cases, SAMPLE)
+    room, struck = asyncio.Semaphore(6), []
+
+    async def differs(fault):
+        async with room:
+            state, seen = await run(servers, path, fault)
+        # A write that only follows a conflict, or the operator's lateness, does not happen in every run.
+        struck.append(any(write["fault"] for write in seen))
+        return {key: (clean[key], value) for key, value in state.items() if value != clean[key]}
+
+    results = await asyncio.gather(*map(differs, chosen), return_exceptions=True)
+
+    print(f"{path}: {len(writes)} writes, {len(chosen)} cases, {sum(struck)} struck")
+    record_property("matrix", [len(writes), len(chosen), sum(struck)])
+    assert clean["outcome"] == ("failed" if "fails" in path else "cancelled" if "abort" in path else "done")
+    assert [(fault, result) for fault, result in zip(chosen, results, strict=True) if result] == []

@@ -1,0 +1,181 @@
+import asyncio
+import json
+import os
+import signal
+import tempfile
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+import pytest
+from aiohttp import test_utils, web
+from temporalio.client import Client
+
+from changeover import Failed, Refused, Resume, Rollout, Suspend, programs
+from changeover.activities import kube as kube_module
+from changeover.activities.kube import ApiError, Call
+from changeover.activities.view import View
+from changeover.local.stack import ControlPlane
+from changeover.objects import Query, deleting, query, uid
+from tests.harness import RBAC, environment, eventually
+from tests.scenarios.test_rayjob import SAVING, saved_step
+from tests.scenarios.test_rollout import BAKING, PAUSED, add_service, version
+from tests.worker import Fault
+
+pytestmark = pytest.mark.local_only
+
+
+@pytest.mark.parametrize("status", ["409", "429", "500", "503"])
+async def test_every_kind_of_write_may_be_turned_away_twice(env, status):
+    job, service = await env.add_kind("rayjob"), await env.add_kind("rayservice")
+    env.arm(Fault(".*", status, times=2, each=True))
+
+    await env.do(Suspend, job)
+    assert await env.none("Pod", "ray.io/originated-from-cr-name=train")
+    await env.do(Resume, job)
+    await env.do(Rollout, service, patch=version("v2"))
+
+    assert await env.request(service) == "v2"
+    assert await env.holds() == []
+    assert sum(write["fault"] == status for write in env.writes()) > 40
+
+
+async def test_retry_after_is_obeyed(env):
+    replies = iter([(429, {"Retry-After": "7"})])
+
+    async def busy(request):
+        status, headers = next(replies)
+        return web.Response(status=status, headers=headers, text="too many requests")
+
+    async with test_utils.RawTestServer(busy) as server:
+        env.kube._login, real = env.kube._login._replace(host=str(server.make_url("")).rstrip("/")), env.kube._login
+        with pytest.raises(ApiError) as raised:
+            await env.kube.list(Query("Pod", env.ns))
+        env.kube._login = real
+    assert (raised.value.transient, raised.value.retry_after) == (True, 7)
+
+
+@pytest.mark.parametrize("trouble", ["expired", "silent"])
+async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch, trouble):
+    real, first = kube_module.Kube._request, []
+
+    async def request(self, call):
+        if "watch" in (call.params or {}) and not first:
+            first.append(call)
+            change = (
+                {"resourceVersion": "1"}
+                if trouble == "expired"
+                else {"labelSelector": "never=1", "timeoutSeconds": "600"}
+            )
+            call = call._replace(params=call.params | change, timeout=1)
+        return await real(self, call)
+
+    monkeypatch.setattr(kube_module.Kube, "_request", request)
+
+    async def gone(view):
+        return "still there" if await view.list(Query("ConfigMap", env.ns)) else None
+
+    async with View(env.kube) as view:
+        waiting = asyncio.create_task(view.until(gone, lambda _: None, 60, 60))
+        await eventually(lambda: first)
+        for obj in await env.all("ConfigMap"):
+            await env.kube.delete(query(obj), uid(obj))
+        assert await waiting is None
+
+
+async def test_a_withdrawn_permission_is_named_and_the_suspend_ends_when_it_is_back(env):
+    target = await env.add_kind("rayjob", SAVE_SECONDS="3")
+    path = f"{RBAC}/namespaces/{env.ns}/roles/{env.ns}"
+    rules = (await env.kube.read(Call("GET", path))).json()["rules"]
+
+    async def allow(allowed):
+        await env.kube.write(Call("PUT", path, {"metadata": {"name": env.ns}, "rules": allowed}))
+
+    handle = await env.start(Suspend, target)
+    await env.reached(handle, SAVING)
+    await allow([rule | {"verbs": [verb for verb in rule["verbs"] if verb != "delete"]} for rule in rules])
+
+    async def explains():
+        return "cannot delete resource" in await handle.waiting_for()
+
+    await eventually(explains)
+    await allow(rules)
+    assert (await handle.result()).outcome == "done"
+    assert await env.none("Pod")
+
+    await allow([rule for rule in rules if rule["resources"] != ["leases"]])
+    with pytest.raises(Refused, match=r"leases.* is forbidden"):
+        await env.do(Resume, target)
+
+
+@pytest.mark.parametrize("kind", ["rayjob", "rayservice"])
+async def test_an_object_that_is_deleted_and_made_again_is_left_alone(env, kind):
+    target = await env.add_kind(kind, SAVE_SECONDS="3")
+    handle = await (
+        env.start(Suspend, target) if kind == "rayjob" else env.start(Rollout, target, patch=version("v2"), pause=True)
+    )
+    await env.reached(handle, SAVING if kind == "rayjob" else PAUSED)
+    await env.delete(target)
+    await env.add(getattr(env.samples, kind)(workers=0), wait=False)
+    made = await env.get(target)
+
+    await asyncio.gather(handle.result(), return_exceptions=True)
+
+    await env.settled()
+    s = await env.until(target, lambda s: s.pods and not any(map(deleting, s.pods)))
+    assert (uid(s.target), s.target["spec"]) == (uid(made), made["spec"])
+    assert "changeover" not in json.dumps(s.target["metadata"].get("annotations", {}))
+
+
+@pytest.mark.parametrize("kind", ["rayjob", "rayservice"])
+async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
+    env.kill_worker()
+    (env.folder / "worker").write_text((env.folder / "user").read_text())  # its own account goes with the namespace
+    env.start_worker()
+    target = await env.add_kind(kind, SAVE_SECONDS="4")
+    handle = await (
+        env.start(Suspend, target) if kind == "rayjob" else env.start(Rollout, target, patch=version("v2"), bake=300)
+    )
+    await env.reached(handle, SAVING if kind == "rayjob" else BAKING)
+    namespace = await env.kube.get(Query("Namespace", name=env.ns))
+
+    await env.kube.delete(query(namespace), uid(namespace))
+
+    (outcome,) = await asyncio.gather(handle.result(), return_exceptions=True)
+    assert outcome.outcome == "done" if kind == "rayjob" else isinstance(outcome, Failed) and "deleted" in str(outcome)
+    await eventually(lambda: env.none("RayCluster"))
+
+
+async def test_a_rollout_outlasts_an_operator_that_is_down_and_can_go_back_without_it(env):
+    target, spec, old = await add_service(env)
+    handle = await env.start(Rollout, target, patch=version("v2"), pause=True)
+    await env.reached(handle, PAUSED)
+    async with env.operator_down():
+        await env.client.promote(target, env.ns)
+        await env.reached(handle, "Wait for the EndpointSlices")
+        await handle.cancel()
+        with pytest.raises(Failed, match="cancelled"):
+            await handle.result()
+    await asyncio.sleep(1)
+    await env.assert_one_cluster(target, spec, old)
+
+
+async def test_a_suspend_outlasts_restarts_of_the_api_server_and_of_temporal(servers):
+    async with AsyncExitStack() as exits:
+        folder, ports = Path(exits.enter_context(tempfile.TemporaryDirectory())), programs.free_ports(2)
+        await exits.enter_async_context((plane := ControlPlane(folder)).running())
+        temporal = await exits.enter_async_context(programs.temporal_server(servers.temporal_program, folder, ports))
+        env = await exits.enter_async_context(
+            environment(servers._replace(kubeconfig=str(plane.kubeconfig), temporal=temporal.address))
+        )
+        target = await env.add_kind("rayjob", SAVE_SECONDS="5")
+        handle = await env.start(Suspend, target)
+        await env.reached(handle, SAVING)
+
+        os.kill(temporal.process.pid, signal.SIGKILL)
+        await plane.start_api_server()
+        await exits.enter_async_context(programs.temporal_server(servers.temporal_program, folder, ports))
+
+        result = await (await Client.connect(temporal.address)).get_workflow_handle(handle.id).result()
+        assert result["stopped"]["saved"][0]["outcome"] == "exited"
+        assert await env.none("Pod") and await env.holds() == []
+        assert await saved_step(env, target)

@@ -1,0 +1,82 @@
+"""Operations, outside edits and faults in any order. Once they stop, every operation ends and the state stays put."""
+
+import asyncio
+from contextlib import suppress
+
+import pytest
+from hypothesis import Phase, given, settings
+from hypothesis import strategies as st
+from temporalio.service import RPCError
+
+from changeover import Restart, Resume, Rollout, Suspend
+from changeover.kinds import pods, ray
+from changeover.objects import label, uid
+from tests.harness import environment, eventually
+from tests.scenarios.test_rollout import version
+from tests.worker import Fault
+
+pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
+
+TROUBLE = ["cancel", "terminate", "kill the worker", "storm"]
+MOVES = {
+    "rayjob": ["suspend", "resume", "restart", "unflag", *TROUBLE],
+    "trainjob": ["suspend", "resume", "restart", "edit the runtime", *TROUBLE],
+    "rayservice": ["roll out", "roll out badly", "restart", *TROUBLE],
+}
+
+
+async def make(env, target, move, handles):
+    if model := {"suspend": Suspend, "resume": Resume, "restart": Restart}.get(move):
+        handles.append(await env.start(model, target))
+    elif move.startswith("roll out"):
+        text = "broken" if "badly" in move else f"v{len(handles) + 2}"
+        handles.append(await env.start(Rollout, target, patch=version(text), probe="/"))
+    elif move in ("cancel", "terminate") and handles:
+        with suppress(RPCError):  # it has ended already
+            await getattr(handles[-1].workflow, move)()
+    elif move == "unflag":
+        await env.patch(target, {"spec": {"suspend": False}})
+    elif move == "edit the runtime":
+        await env.edit_runtime(image=env.other_image)
+    elif move == "kill the worker":
+        env.start_worker()
+    elif move == "storm":
+        env.arm(Fault(".*", "503", times=4))
+
+
+async def play(servers, kind, moves):
+    async with environment(servers) as env:
+        target, handles = await env.add_kind(kind), []
+        async with env.load(target) if kind == "rayservice" else asyncio.timeout(None) as answers:
+            for move, pause in moves:
+                await make(env, target, move, handles)
+                await asyncio.sleep(pause)
+            await asyncio.wait_for(asyncio.gather(*(h.result() for h in handles), return_exceptions=True), 240)
+            await env.settled()
+
+        if kind == "rayservice":
+            assert not {"lost", "broken"} & set(answers)
+            await env.assert_one_cluster(target, (await env.get(target))["spec"])
+        else:
+            await env.do(Suspend, target)
+            assert await env.none("Pod")
+            await env.do(Resume, target)
+        listed = await env.all("Pod")
+        assert len({label(pod, ray.CLUSTER) for pod in listed} - {""}) <= 1
+        if kind == "trainjob":
+            assert {c["image"] for pod in listed for c in pods.containers(pod["spec"])} == {env.samples.image}
+        await asyncio.sleep(1)
+        assert await eventually(lambda: env.all("Pod")) and set(map(uid, await env.all("Pod"))) == set(map(uid, listed))
+        assert await env.holds() == []
+
+
+@pytest.mark.parametrize("kind", MOVES)
+def test_any_sequence_ends_well(servers, kind):
+    move = st.tuples(st.sampled_from(MOVES[kind]), st.sampled_from([0, 0.1, 0.4, 1.5]))
+
+    @settings(max_examples=25 if servers.options.all_faults else 3, phases=[Phase.generate])
+    @given(st.lists(move, min_size=4, max_size=7))
+    def check(moves):
+        asyncio.run(play(servers, kind, moves))
+
+    check()

@@ -1,0 +1,200 @@
+"""The helper, on real Ray. Its own client talks to the dashboard, with loopback in place of the pod proxy."""
+
+import asyncio
+import http.client
+import os
+import shlex
+import sys
+import tempfile
+import textwrap
+import uuid
+from pathlib import Path
+
+import aiohttp
+import pytest
+import pytest_asyncio
+
+from changeover import programs
+from changeover.activities.helper import Helper
+from changeover.activities.kube import ApiError, Reply
+from changeover.activities.ray import Ray
+from changeover.local import workloads
+from tests.harness import BIN, eventually
+
+pytestmark = [pytest.mark.local_only, pytest.mark.xdist_group("ray"), pytest.mark.asyncio(loop_scope="module")]
+
+
+class Loopback:
+    def __init__(self, port):
+        self.port = port
+
+    async def read(self, call):
+        url, body = (
+            f"http://127.0.0.1:{self.port}{call.path.partition('/proxy')[2]}",
+            "data" if isinstance(call.body, bytes) else "json",
+        )
+        try:
+            async with aiohttp.request(
+                call.method, url, params=call.params, headers=call.headers, **{body: call.body}
+            ) as response:
+                return Reply(response.status, await response.read())
+        except aiohttp.ClientError as error:
+            raise ApiError(0, str(error)) from None
+
+    write = read
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def cluster():
+    with tempfile.TemporaryDirectory() as name:
+        home, (gcs, dashboard, agent, metrics, client) = Path(name), programs.free_ports(5)
+        # These keep Ray from probing cloud metadata addresses, reporting usage, and looking for a route out.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        quiet = {"HOME": name, "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
+        env = quiet | {
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": "a-token",
+            "PATH": f"{BIN}:{os.environ['PATH']}",
+            "PYTHONPATH": str(Path(workloads.__file__).parent),
+            "VERSION": "v1",
+        }
+        command = [str(BIN / "ray"), "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2"]
+        command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
+        command += [f"--metrics-export-port={metrics}", f"--ray-client-server-port={client}", f"--temp-dir={name}"]
+        head = {
+            "metadata": {"name": "head"},
+            "spec": {"containers": [{"env": [{"name": "RAY_AUTH_TOKEN", "value": "a-token"}]}]},
+        }
+        async with programs.running([*command, "--object-store-memory=100000000"], home / "ray.log", env):
+            yield await eventually(lambda: Ray.connect(Loopback(dashboard), head))
+
+
+async def submit(cluster, entrypoint, says, **variables):
+    job = f"job-{uuid.uuid4()}"
+
+    async def started():
+        await cluster.submit(job, entrypoint, {"env_vars": variables})
+        return says in await cluster.tail(job, 100)
+
+    await eventually(started)
+    return job
+
+
+async def arm(cluster, job, seconds=600):
+    helper = Helper(cluster, uuid.uuid4().hex, "Checkpoint")
+    await helper.start(jobs={job: (await cluster.job(job))["job_id"]}, seconds=seconds)
+    return helper, await eventually(helper.report)
+
+
+async def outcome(helper, job):
+    async def ended():
+        report = await helper.report()
+        assert "error" not in report, await helper.ray.log(helper._job)
+        state = report.get("jobs", {}).get(job, {})
+        return state if "outcome" in state else None
+
+    await helper.go()
+    return await eventually(ended)
+
+
+async def test_a_script_under_a_shell_gets_more_than_rays_three_seconds_and_only_when_told(cluster, tmp_path):
+    script = Path(workloads.__file__).with_name("train.py")
+    job = await submit(
+        cluster, f"cd /; {sys.executable} {script}; true", "starting at", STATE=str(tmp_path), SAVE_SECONDS="5"
+    )
+    dismissed, _ = await arm(cluster, job)
+    await dismissed.stop()
+    await eventually(dismissed.died)
+    assert (await cluster.job(job))["status"] == "RUNNING"
+
+    helper, survey = await arm(cluster, job)
+
+    assert survey == {"runs": []}
+    assert (await outcome(helper, job))["outcome"] == "exited"
+    assert (tmp_path / "step").exists()
+
+
+TRAIN = """
+import pathlib, tempfile, time
+import ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+def save(text):
+    folder = tempfile.mkdtemp()
+    pathlib.Path(folder, "content").write_text(text)
+    def slowly(checkpoint, name):
+        time.sleep(2)
+        return ray.train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
+    ray.train.report({{}}, ray.train.Checkpoint.from_directory(folder), checkpoint_upload_fn=slowly,
+                     checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC)
+
+def loop():
+    save("periodic")
+    print("training", "now", flush=True)
+    while not {condition}:
+        time.sleep(0.2)
+    save("on notice")
+    time.sleep(600)
+
+DataParallelTrainer(loop, run_config=ray.train.RunConfig(storage_path={storage!r}, name="run")).fit()
+"""
+
+
+@pytest.mark.parametrize(
+    ("condition", "expected", "content"),
+    [("ray.train.get_preemption_info()", "stored", "on notice"), ("False", "no answer", "periodic")],
+)
+async def test_ray_train_is_done_when_its_upload_is_and_costs_no_deadline_if_it_never_asks(
+    cluster, tmp_path, condition, expected, content
+):
+    source = textwrap.dedent(TRAIN.format(condition=condition, storage=str(tmp_path)))
+    job = await submit(cluster, shlex.join([sys.executable, "-c", source]), "training now")
+    helper, survey = await arm(cluster, job)
+
+    state = await outcome(helper, job)
+
+    assert [(run["name"], run["storage"]) for run in survey["runs"]] == [("run", f"{tmp_path}/run")]
+    assert state["outcome"] == expected
+    assert Path(state["checkpoint"], "content").read_text() == content
+    assert expected == "stored" or 0 <= state["checkpoint_age"] < 600
+    await cluster.stop(job)
+
+
+async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster):
+    (port,) = programs.free_ports(1)
+    await cluster.deploy(
+        {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [{"import_path": "echo:app"}]}
+    )
+
+    def get(connection, path="/"):
+        connection.request("GET", path)
+        return connection.getresponse()
+
+    def connect():
+        connection = http.client.HTTPConnection("127.0.0.1", port, timeout=60)
+        with get(connection) as response:
+            return connection if response.read() == b"v1" and not response.will_close else None
+
+    async def running():
+        return [app["status"] for app in (await cluster.serve())["applications"].values()] == ["RUNNING"]
+
+    async def open_connections(number):
+        return (await helper.report()).get("open") == number
+
+    await eventually(running)
+    idle, streaming = await eventually(connect), connect()
+    helper = Helper(cluster, uuid.uuid4().hex, "Drain")
+    await helper.start(ports=[port])
+    assert await eventually(helper.report) == {"proxies": 1}
+    stream = get(streaming, "/?stream=8")
+
+    await helper.go()
+
+    await eventually(lambda: open_connections(1))
+    assert idle.sock.recv(1) == b""
+    assert connect() is None  # served, and told to close
+    assert (await asyncio.to_thread(stream.read)).endswith(b"v1")
+    await eventually(lambda: open_connections(0))
+    await helper.stop()
+    assert await eventually(connect)

@@ -1,0 +1,198 @@
+"""Planning is pure, so these are tables."""
+
+import copy
+
+import pytest
+
+from changeover import Refused, Resume, Rollout, Suspend
+from changeover.kinds import Snapshot, pods, ray
+from changeover.local.samples import Samples
+from changeover.objects import dig
+from changeover.plans import rollout
+from changeover.plans.resume import plan_resume
+from changeover.plans.suspend import plan_suspend, why_unresumable
+
+SAMPLES = Samples()
+HEAD = ("rayClusterConfig", "headGroupSpec")
+WORKERS = ("rayClusterConfig", "workerGroupSpecs", 0)
+
+
+def stored(obj, status=None, **metadata):
+    return obj | {
+        "metadata": obj["metadata"] | {"uid": obj["kind"], "generation": 1, **metadata},
+        "status": status or {},
+    }
+
+
+def changed(spec, *path_and_value):
+    *path, key, value = path_and_value
+    result = copy.deepcopy(spec)
+    dig(result, *path)[key] = value
+    return result
+
+
+def service(kuberay="v1.7.0", pending=None, **spec):
+    made = SAMPLES.rayservice()
+    made["spec"] |= spec
+    status = {"activeServiceStatus": {"rayClusterName": "old"}, "pendingServiceStatus": {"rayClusterName": pending}}
+    return Snapshot(stored(made, status), [stored(SAMPLES.raycluster("old"), annotations={ray.VERSION: kuberay})])
+
+
+def plan(s, after, exposure=None, **request):
+    return rollout.plan_rollout(s, Rollout(target="rayservice/echo", **request), after, exposure)
+
+
+SPEC = service().target["spec"]
+NEW_IMAGE = rollout.with_image(SPEC, "new")
+TOLERATING = changed(SPEC, *HEAD, "template", "spec", "tolerations", [{"operator": "Exists"}])
+GROWN = changed(SPEC, *WORKERS[:-1], [dig(SPEC, *WORKERS), dig(SPEC, *WORKERS) | {"groupName": "more"}])
+
+
+@pytest.mark.parametrize(
+    ("kuberay", "after", "effect"),
+    [
+        ("v1.7.0", NEW_IMAGE, "new cluster"),
+        ("v1.7.0", changed(SPEC, *WORKERS[:-1], []), "new cluster"),
+        ("v1.7.0", changed(SPEC, *WORKERS, "replicas", 5), "nothing"),
+        ("v1.7.0", TOLERATING, "nothing"),
+        ("v1.5.1", TOLERATING, "new cluster"),
+        ("nightly", GROWN, "in place"),
+        ("v1.7.0", SPEC | {"serveConfigV2": "applications: [{name: b}]"}, "in place"),
+    ],
+)
+def test_what_a_change_means(kuberay, after, effect):
+    assert plan(service(kuberay), after).roll.effect == effect
+
+
+REDIS = changed(
+    SPEC, "rayClusterConfig", "gcsFaultToleranceOptions", {"redisAddress": "r", "externalStorageNamespace": "a"}
+)
+
+
+@pytest.mark.parametrize(
+    ("s", "after", "why"),
+    [
+        (service(**REDIS), rollout.with_image(REDIS, "new"), "share the Redis storage namespace a"),
+        (service(pending="other"), NEW_IMAGE, "a rollout to other is already under way"),
+        (service(upgradeStrategy={"type": "NewClusterWithIncrementalUpgrade"}), NEW_IMAGE, "incremental"),
+        (service(), NEW_IMAGE | {"upgradeStrategy": {"type": "None"}}, "needs a new cluster"),
+        (service("v1.3.2"), NEW_IMAGE, "needs KubeRay 1.4 or later, and this is v1.3.2"),
+        (service(), NEW_IMAGE | {"serveConfigV2": "[1"}, "cannot read serveConfigV2"),
+        (service(), GROWN | {"serveConfigV2": "applications: [{name: b}]"}, "add it first"),
+    ],
+)
+def test_a_harmful_rollout_is_refused(s, after, why):
+    with pytest.raises(Refused, match=why):
+        plan(s, after)
+
+
+@pytest.mark.parametrize(
+    ("delay", "exposure", "linger"), [(None, None, 5), (None, "x", 60), (0, "x", 5), (20, "x", 20), (300, None, 300)]
+)
+def test_how_long_the_old_cluster_is_kept(delay, exposure, linger):
+    given = {} if delay is None else {"rayClusterDeletionDelaySeconds": delay}
+    assert plan(service(**given), NEW_IMAGE | given, exposure).roll.linger == linger
+
+
+@pytest.mark.parametrize(
+    ("kind", "route", "exposed"),
+    [
+        ("ClusterIP", None, False),
+        ("LoadBalancer", None, True),
+        ("ClusterIP", {"rules": [{"backendRefs": [{"name": "echo-serve-svc"}]}]}, True),
+        ("ClusterIP", {"rules": [{"backendRefs": [{"name": "other"}]}]}, False),
+    ],
+)
+def test_what_counts_as_exposed(kind, route, exposed):
+    own = {"metadata": {"name": "echo-serve-svc"}, "spec": {"type": kind}}
+    routes = [{"kind": "HTTPRoute", "metadata": {"name": "r"}, "spec": route}] if route else []
+    assert bool(rollout.exposure([own], routes)) == exposed
+
+
+def test_one_image_cannot_replace_two():
+    with pytest.raises(Refused, match="different images"):
+        rollout.with_image(changed(SPEC, *HEAD, "template", "spec", "containers", 0, "image", "cpu"), "new")
+
+
+def job(state="Running", cluster=(), **spec):
+    made, owned = SAMPLES.rayjob(), SAMPLES.raycluster("c")
+    made["spec"] |= spec
+    owned["spec"] |= dict(cluster)
+    return Snapshot(stored(made, {"jobDeploymentStatus": state, "rayClusterName": "c", "jobId": "j"}), [stored(owned)])
+
+
+@pytest.mark.parametrize(
+    ("s", "why"),
+    [
+        (job("Complete"), "it has finished"),
+        (job(clusterSelector={"a": "b"}), "shared cluster"),
+        (job(deletionStrategy={"deletionRules": [{}]}), "deletionRules"),
+        (job(managedBy="kueue.x-k8s.io/multikueue"), "MultiKueue"),
+        (job(cluster={"gcsFaultToleranceOptions": {"redisAddress": "r"}}), "Redis.*--no-checkpoint"),
+    ],
+)
+def test_what_cannot_be_suspended_is_refused(s, why):
+    with pytest.raises(Refused, match=why):
+        plan_suspend(s, Suspend(target="rayjob/train"))
+
+
+def test_a_service_cannot_be_suspended_before_kuberay_1_7():
+    with pytest.raises(Refused, match=r"needs KubeRay 1\.7"):
+        plan_suspend(service("v1.6.2"), Suspend(target="rayservice/echo"))
+
+
+def test_a_workload_that_kueue_deactivated_itself_is_not_overruled():
+    evicted = {
+        "conditions": [{"type": "Evicted", "status": "True", "reason": "DeactivatedDueToMaximumExecutionTimeExceeded"}]
+    }
+    s = job("Suspended", suspend=True)
+    s.workload = {"metadata": {"name": "w"}, "spec": {"active": False}, "status": evicted}
+    with pytest.raises(Refused, match="Kueue deactivated it itself"):
+        plan_resume(s, Resume(target="rayjob/train"))
+
+
+def test_adopting_is_refused_if_it_would_delete_volumes_and_resume_if_the_jobset_is_missing():
+    trainjob, jobset = SAMPLES.trainjob(), SAMPLES.jobset()
+    trainjob["spec"]["suspend"] = True
+    jobset["spec"] |= {"suspend": True, "volumeClaimPolicies": [{"templates": [{"metadata": {"name": "data"}}]}]}
+    parts = [stored(SAMPLES.runtime()), stored(jobset)]
+    with pytest.raises(Refused, match="volumes made from data"):
+        plan_resume(Snapshot(stored(trainjob), parts), Resume(target="trainjob/tune", adopt_runtime=True))
+    with pytest.raises(Refused, match=r"JobSet is missing.*--adopt-runtime"):
+        plan_resume(Snapshot(stored(trainjob), parts[:1]), Resume(target="trainjob/tune"))
+
+
+@pytest.mark.parametrize(
+    ("name", "mount", "why"),
+    [
+        ("ray_train_run-2027", None, "no RunConfig"),
+        ("run", "/", "goes with the pod"),
+        ("run", "/scratch", "goes with the pod"),
+        ("run", "/data", None),
+        ("run", None, None),
+    ],
+)
+def test_whether_a_ray_train_run_could_resume(name, mount, why):
+    mounts = [{"name": "scratch", "mountPath": "/scratch/"}, {"name": "data", "mountPath": "/data"}]
+    head = {
+        "spec": {
+            "containers": [{"volumeMounts": mounts}],
+            "volumes": [{"name": "scratch", "emptyDir": {}}, {"name": "data"}],
+        }
+    }
+    found = why_unresumable({"name": name, "mount": mount, "storage": "/x"}, head)
+    assert found is None if why is None else why in found
+
+
+@pytest.mark.parametrize(
+    ("spec", "keeps"),
+    [
+        ({"containers": [{"name": "ray"}, {"name": "autoscaler"}]}, False),
+        ({"containers": [{"name": "ray"}, {"name": "log-shipper"}]}, True),
+        ({"containers": [{"name": "ray"}], "initContainers": [{"name": "mesh", "restartPolicy": "Always"}]}, True),
+        ({"containers": [{"name": "ray", "lifecycle": {"preStop": {"sleep": {}}}}]}, True),
+        ({"containers": [{"name": "ray"}], "terminationGracePeriodSeconds": 120}, True),
+    ],
+)
+def test_which_pods_keep_their_grace(spec, keeps):
+    assert pods.needs_its_grace({"spec": spec}) == keeps

@@ -1,0 +1,97 @@
+"""The real worker, in a process that a test can kill, and with faults around its calls."""
+
+import asyncio
+import json
+import multiprocessing
+import os
+import re
+import signal
+import sys
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+
+from temporalio import activity
+from temporalio.client import Client
+
+from changeover import kubeconfig
+from changeover.activities.kube import ApiError, Kube
+from changeover.worker import process
+from changeover.worker.plugin import ChangeoverPlugin
+
+# Forking a process that has already imported everything saves two seconds for each worker.
+FORKS = multiprocessing.get_context("forkserver")
+FORKS.set_forkserver_preload([__name__, "kubernetes.aio.client.rest", "kubernetes.aio.config"])
+
+
+@dataclass
+class Fault:
+    """What to do to the `nth` write whose description matches, and on for `times` in all."""
+
+    pattern: str
+    action: str  # kill before, kill after, lose the reply, or an HTTP status
+    nth: int = 0
+    times: int = 1
+    each: bool = False  # count each description by itself
+
+
+def describe(call):
+    """A name for a write that is the same in every run: the step, the verb, the resource, and the fields."""
+    step = activity.info().activity_type.removeprefix("changeover.") if activity.in_activity() else "watchman"
+    resource, *rest = call.path.partition("/namespaces/")[2].split("/")[1:]
+    detail = re.sub(r"changeover-(\w+)-[^/]*", r"\1", "/".join(rest[1:]))
+    fields = ""
+    if call.method == "PATCH" and resource != "leases":
+        fields = ",".join(
+            sorted(k for k in call.body if k != "metadata")
+            or sorted(set(call.body["metadata"]) - {"uid", "resourceVersion"})
+        )
+    return " ".join(filter(None, [f"{step}:", call.method, resource, detail, fields]))
+
+
+def _inject(folder):
+    """A test arms faults by leaving a file, which the worker takes. The next worker therefore starts with none."""
+    real, faults, seen = Kube.write, [], Counter()
+
+    async def write(self, call):
+        with suppress(FileNotFoundError):
+            faults[:] = [Fault(**fault) for fault in json.loads((folder / "faults").read_text())]
+            (folder / "faults").unlink()
+            seen.clear()
+        name, action = describe(call), None
+        for fault in (fault for fault in faults if re.fullmatch(fault.pattern, name)):
+            seen[key := name if fault.each else fault.pattern] += 1
+            action = fault.action if fault.nth < seen[key] <= fault.nth + fault.times else action
+        with (folder / "writes").open("a") as log:
+            print(json.dumps({"write": name, "path": call.path, "fault": action}), file=log)
+        if action == "kill before":
+            os.kill(os.getpid(), signal.SIGKILL)
+        if action and action.isdigit():
+            raise ApiError(int(action), f"injected HTTP {action}", retry_after=0.3 * (action == "429"))
+        try:
+            return await real(self, call)
+        finally:
+            if action == "kill after":
+                os.kill(os.getpid(), signal.SIGKILL)
+            if action == "lose the reply":
+                raise ApiError(0, "the reply was lost")
+
+    Kube.write = write
+
+
+def _main(folder, files, address, namespace, guard_cap):
+    sys.stderr = (folder / "worker.log").open("a", buffering=1)
+    process.log_as_json()
+    _inject(folder)
+
+    async def serve():
+        plugin = ChangeoverPlugin(namespaces=[namespace], guard_cap=guard_cap, cluster=kubeconfig.require(files=files))
+        await process.run(process.make_worker(await Client.connect(address), namespace, plugin), process.on_signal())
+
+    asyncio.run(serve())
+
+
+def start(folder, files, address, namespace, guard_cap=60):
+    worker = FORKS.Process(target=_main, args=(folder, files, address, namespace, guard_cap), daemon=True)
+    worker.start()
+    return worker
