@@ -28,7 +28,7 @@ async def select(kube: Kube, request: Fleet) -> list[Member]:
     except ApiError as error:
         if error.transient:
             raise
-        raise Refused(f"cannot select: {error}") from None
+        raise Refused(f"cannot select {request.selector[:100]!r}: {error}") from None
     approved = None if request.only is None else set(request.only)
     found = [obj for obj in found if approved is None or uid(obj) in approved]
     if len(found) > LARGEST_FLEET:

@@ -2,6 +2,8 @@
 
 import json
 import re
+from collections import Counter
+from contextlib import suppress
 from typing import Any, ClassVar
 
 import yaml
@@ -20,13 +22,15 @@ class _Loader(yaml.CSafeLoader):
     yaml_implicit_resolvers: ClassVar[Any] = {}  # type: ignore[misc]
 
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode) and key.value != "<<":
-                if key.value in seen:
-                    raise Refused(f"line {key.start_mark.line + 1} repeats the key {key.value[:40]!r}")
-                seen.add(key.value)
+        _unique([(key.value, None) for key, _ in node.value if isinstance(key, yaml.ScalarNode) and key.value != "<<"])
         return {_key(key): value for key, value in super().construct_mapping(node, deep).items()}
+
+
+def _unique(pairs: list[tuple[str, Any]]) -> Obj:
+    for key, times in Counter(key for key, _ in pairs).most_common(1):
+        if times > 1:
+            raise Refused(f"it repeats the key {key[:40]!r}")
+    return dict(pairs)
 
 
 def _key(key: object) -> str:
@@ -79,9 +83,13 @@ def documents(text: str | bytes, what: str) -> list[Any]:
     try:
         if len(text) > LARGEST_FILE:
             raise Refused("it is larger than 1 MiB")
+        with suppress(ValueError):  # YAML reads all JSON except the way that it escapes emoji
+            text = json.dumps(json.loads(text, object_pairs_hook=_unique), ensure_ascii=False)
         _measure(text)
         return [document for document in yaml.load_all(text, _Loader) if document is not None]
-    except (Refused, RecursionError) as error:
+    except RecursionError:
+        raise Refused(f"cannot read {what}: it nests more than {DEEPEST} levels deep") from None
+    except Refused as error:
         raise Refused(f"cannot read {what}: {error}") from None
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "its end"
@@ -92,7 +100,8 @@ def documents(text: str | bytes, what: str) -> list[Any]:
 
 def rayservice(text: str | bytes, name: str, namespace: str) -> Obj:
     """The named RayService, out of everything in a file."""
-    objects = [o for d in documents(text, "the manifest") for o in dig(d, "items", default=[d])]
+    listed = documents(text, "the manifest")
+    objects = [obj for d in listed for obj in (d["items"] if isinstance(dig(d, "items"), list) else [d])]
     found = [o for o in objects if dig(o, "kind") == "RayService" and dig(o, "metadata", "name") == name]
     here = [o for o in found if dig(o, "metadata", "namespace", default=namespace) == namespace]
     if found and not here:

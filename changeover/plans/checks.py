@@ -41,11 +41,11 @@ def check_git(target: Obj, changes: Obj) -> None:
     if flux or annotation(target, names.GIT_IGNORES).lower() == "true":
         return
     fields = [field for field, value in changes.items() if target["spec"].get(field) != value]
-    for prefix, rule in _RULES.items():
-        owned = [f for f in fields if any(m.startswith(prefix) for m in managers(target, "spec", f))]
-        if owned:
+    for manager in managers(target, "spec"):
+        rule = next((rule for prefix, rule in _RULES.items() if manager.startswith(prefix)), None)
+        if rule and (owned := [field for field in fields if manager in managers(target, "spec", field)]):
             pointers = ", ".join(f"/spec/{field}" for field in owned)
             raise Refused(
-                f"{prefix} owns {pointers}, and would undo this. {rule.format(pointers=pointers)}; then annotate "
+                f"{manager} owns {pointers}, and would undo this. {rule.format(pointers=pointers)}; then annotate "
                 f"the object {names.GIT_IGNORES}=true. Or make the change in Git, with {names.GUARD}=true"
             )

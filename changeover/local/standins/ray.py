@@ -41,7 +41,7 @@ class Cluster:
         self.orders: set[str] = set()
         self.apps: dict[str, Obj] = {}
         self.replicas: Counter[str] = Counter()
-        self.busy_at = 0.0
+        self.busy_at, self.loaded_at = 0.0, time.monotonic() + 2  # the guard's gate needs this much of a start
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
@@ -114,7 +114,7 @@ class Cluster:
         places = (hosts * (1 if settings.get("max_replicas_per_node") else wanted))[:wanted]
         replicas = [{"state": "RUNNING", "node_ip": pod["status"]["podIP"]} for pod in places]
         deployment = {"message": "", "replicas": replicas, "deployment_config": {"autoscaling_config": scaling}}
-        status = "RUNNING" if len(places) == wanted else "DEPLOYING"
+        status = "RUNNING" if len(places) == wanted and time.monotonic() > self.loaded_at else "DEPLOYING"
         return {"status": status, "message": "", "deployments": {"Echo": deployment}}
 
 
