@@ -11,6 +11,7 @@ import aiohttp
 from yarl import URL
 
 from changeover import kubeconfig, names
+from changeover.activities import metrics
 from changeover.activities.login import Login, log_in
 from changeover.errors import Refused
 from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, uid
@@ -236,6 +237,7 @@ class Kube:
             raise ApiError(0, f"no answer from {self._login.host}: {cause}") from None
 
     async def _request(self, call: Call) -> aiohttp.ClientResponse:
+        metrics.API_REQUESTS.labels(call.method).inc()
         login, raw = self._login, isinstance(call.body, bytes)
         return await self._session.request(
             call.method,

@@ -12,6 +12,7 @@ STEP_SECONDS = Histogram(
     "changeover_step_seconds", "Time per step", ["step"], buckets=(0.05, 0.25, 1, 5, 30, 120, 600, 3600)
 )
 OLDEST_HOLD = Gauge("changeover_oldest_hold_seconds", "Age of the oldest operation that holds an object's turn")
+API_REQUESTS = Counter("changeover_api_requests", "Calls to the API server, its pod proxy included", ["method"])
 FORCED_DRAINS = Counter("changeover_forced_drains", "Drains that reached their deadline")
 CUT_CHECKPOINTS = Counter("changeover_cut_checkpoints", "Jobs that were still saving at their deadline")
 

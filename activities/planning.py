@@ -49,8 +49,9 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
         return plan_resume(s, request), s
     assert isinstance(request, Suspend)
     plan = plan_restart(s, request) if isinstance(request, Restart) else plan_suspend(s, request)
-    if plan.stop and plan.stop.flag_last and not s.workload:  # learn of a denial before the work is ended
-        await kube.send_patch(target, {"spec": plan.stop.spec}, dry_run=True)
+    if plan.stop and plan.stop.flag_last:  # learn of a denial before the work is ended
+        spec = {"active": False} if s.workload else plan.stop.spec
+        await kube.send_patch(s.workload or target, {"spec": spec}, dry_run=True)
     if plan.stop and plan.stop.notice and plan.stop.cluster:
         await _check_reach(kube, s, plan.stop.cluster.name)
     return plan, s

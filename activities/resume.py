@@ -139,7 +139,7 @@ async def await_running(ctx: Context) -> None:
             if time.monotonic() - behind_since >= ctx.kind.patience:
                 await _push(ctx, view, s)
         why = some(pods.why_not_ready(p) for p in s.pods if not pods.ready(p)) or f"it is {state}"
-        stuck = any(pods.unscheduled(p) or "BackOff" in pods.waiting_reason(p) for p in s.pods)
+        stuck = any(map(pods.stuck, s.pods))
         if stuck and any(Ledger.on(lease).queue for lease in await view.list(where(op.namespace, op.uid))):
             return _give_way(ctx, f"resumed, but {why}; the next operation has taken over", for_quota=False)
         return f"{'admitted by Kueue, but ' if s.workload else ''}{why}"

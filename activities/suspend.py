@@ -35,8 +35,8 @@ async def commit(ctx: Context) -> None:
                 await ctx.write_down()
             seen = {uid(part): part for part in s.parts}
             await asyncio.gather(*(holds.keep(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
-            if not op.stop.flag_last:
-                await _seal(ctx, view)
+            if op.stop.holds or not op.stop.flag_last:
+                await _seal(ctx, view, flag=not op.stop.flag_last)
     op.phase, op.stopped.committed_at = "committed", now()
     await ctx.write_down()
 
@@ -54,29 +54,29 @@ def _check_same_run(ctx: Context, s: Snapshot) -> None:
     op.plan.stop = fresh.model_copy(update={"notice": op.stop.notice, "timeout": op.stop.timeout})
 
 
-async def _seal(ctx: Context, view: View) -> None:
-    """Sets the flag, and does for the operator whatever it takes for the flag to stop mattering."""
+async def _seal(ctx: Context, view: View, *, flag: bool = True) -> None:
+    """Sets the flag if asked to, and does for the operator whatever it takes for the flag to stop mattering."""
     stop, kind = ctx.op.stop, ctx.kind
     patient_until = time.monotonic() + kind.patience
 
     async def sealed(view: View) -> str | None:
         s = await ctx.look(view)
-        finished = kind.state(s) in ("finished", "failed")
-        if not finished and (patch := _flag(s, stop)):
+        wanted = flag and stop.spec and kind.state(s) not in ("finished", "failed")
+        if wanted and (patch := _flag(s, stop)):
             await _set_flag(ctx, view, patch, first=not (flagged(s.target) or paused(s) or stop.flag_last))
+        elif wanted and not flagged(s.target):
+            return "waiting for Kueue to suspend it"
         elif kind.stopping(s, stop) or not (stop.spec or stop.run or flagged(s.target)):
             return None
         elif time.monotonic() >= patient_until and (patch := kind.push_stop(s, stop)):
             await view.patch(patch)
-        return f"waiting for {'Kueue' if s.workload and not flagged(s.target) else kind.operator} to follow"
+        return f"waiting for {kind.operator} to follow"
 
     await view.until(sealed, ctx.say, float("inf"), poll=kind.patience or 5)
 
 
 def _flag(s: Snapshot, stop: Stop) -> Patch | None:
     """The next write that asks for suspension."""
-    if not stop.spec:
-        return None
     spec = {field: value for field, value in stop.spec.items() if s.target["spec"].get(field) != value}
     body: Obj = {} if s.workload or not spec else {"spec": spec}
     if stop.mark and Mark.on(s.target) != stop.mark:
@@ -105,13 +105,23 @@ async def tear_down(ctx: Context) -> None:
             await save_logs(ctx)
         if stop.holds:
             await holds.empty(ctx, stop.holds, stop.pods)
-        else:
+        if stop.flag_last:
+            await _flag_at_last(ctx)
+        if not stop.holds:
             await _let_the_operator_empty(ctx)
         op.phase, op.stopped.freed_at = "freed", now()
         await ctx.write_down()
     await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
     if op.phase == "freed":
         await _settle(ctx)
+
+
+async def _flag_at_last(ctx: Context) -> None:
+    with suppress(Gone):
+        async with View(ctx.kube) as view:
+            s = await ctx.look(view)
+            await holds.hurry(ctx.kube, [s.target], s.pods)
+            await _seal(ctx, view)
 
 
 async def _let_the_operator_empty(ctx: Context) -> None:
@@ -129,12 +139,6 @@ async def _let_the_operator_empty(ctx: Context) -> None:
             return holds.left_over(listed)
         return holds.left_over([pod for pod in listed if deleting(pod)])
 
-    if stop.flag_last:
-        with suppress(Gone):
-            async with View(ctx.kube) as view:
-                s = await ctx.look(view)
-                await holds.hurry(ctx.kube, [s.target], s.pods)
-                await _seal(ctx, view)
     await ctx.until(gone)
 
 

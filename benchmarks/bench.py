@@ -17,10 +17,9 @@ from typing import Any
 
 from temporalio.client import Client
 
-from changeover import Changeover, kubeconfig, programs
-from changeover.activities.holds import in_batches
+from changeover import Changeover, Suspend, kubeconfig, programs
 from changeover.activities.kube import Kube
-from changeover.activities.snapshot import find, snapshot, target_query
+from changeover.activities.snapshot import find, snapshot
 from changeover.activities.view import Check, View
 from changeover.kinds import Snapshot, kind_of
 from changeover.local.samples import Samples
@@ -99,14 +98,10 @@ class Bench:
         return json.loads(out)
 
     async def remove(self, *targets: str) -> None:
-        """Hurries the pods first, since only their first delete sets their grace."""
-        pods = await self.kube.list(Query("Pod", self.namespace))
-        await in_batches(self.kube.delete(query(pod), uid(pod), gracePeriodSeconds=1) for pod in pods[:50])
         for target in targets:
-            await self.kube.delete(
-                target_query(target, self.namespace), uid(await find(self.kube, target, self.namespace))
-            )
-        await self.gone()
+            await self.client.run(Suspend(target=target, namespace=self.namespace, checkpoint=False))
+            obj = await find(self.kube, target, self.namespace)
+            await self.kube.delete(query(obj), uid(obj))
 
 
 @asynccontextmanager

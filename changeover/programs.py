@@ -22,9 +22,6 @@ _PACKAGES = {
     "etcd": "etcd>=3.4",
     "kube-apiserver": "kubernetes-server=1.34",
     "kube-controller-manager": "kubernetes-server=1.34",
-    "kubectl": "kubernetes-client=1.34",
-    "helm": "kubernetes-helm",
-    "promtool": "prometheus",
 }
 # Left alone, the dev server polls its own queues 20 times a second, which adds 100 ms to every step.
 _TEMPORAL_SETTINGS = (
@@ -37,13 +34,13 @@ _TEMPORAL_SETTINGS = (
 )
 
 
-async def find(program: str) -> str:
+async def find(program: str, package: str | None = None) -> str:
     """The program on the PATH, or else conda-forge's, installed into the user's cache."""
-    return shutil.which(program) or await install(program)
+    return shutil.which(program) or await install(program, package)
 
 
-async def install(program: str) -> str:
-    spec = _PACKAGES[program]
+async def install(program: str, package: str | None = None) -> str:
+    spec = package or _PACKAGES[program]
     prefix = platformdirs.user_cache_path("changeover", ensure_exists=True) / spec.replace(">", "").replace("=", "-")
     async with AsyncFileLock(f"{prefix}.lock"):
         if not (prefix / "complete").exists():

@@ -75,7 +75,7 @@ class Stop(Data):
     """The fields to set on the target. Empty if it is not ours to suspend."""
     mark: Mark | None = None
     flag_last: bool = False
-    """The operator deletes pods the moment that it sees the flag, so the work must be ended first."""
+    """Asking for suspension would at once delete the pods or free their quota, so the work is ended first."""
     cluster: Pin | None = None
     notice: Literal["jobs", "requests"] | None = None
     job: str | None = None

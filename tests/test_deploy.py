@@ -20,13 +20,15 @@ pytestmark = pytest.mark.local_only
 
 async def render(*settings, namespace="ops"):
     values = [f"--set={setting}" for setting in ("image=example/changeover:1", "temporal.secret=temporal", *settings)]
-    ran = await run(await programs.find("helm"), "template", "changeover", "deploy/chart", "-n", namespace, *values)
+    ran = await run(await programs.find("helm", "kubernetes-helm"), "template", "changeover", "deploy/chart", "-n", namespace, *values)
     assert ran.status == 0, ran.err
     return list(filter(None, yaml.safe_load_all(ran.out)))
 
 
 def granted(role):
-    return {(group, name): tuple(r["verbs"]) for r in role["rules"] for group in r["apiGroups"] for name in r["resources"]}
+    return {
+        (group, name): tuple(r["verbs"]) for r in role["rules"] for group in r["apiGroups"] for name in r["resources"]
+    }
 
 
 async def test_the_chart_grants_in_the_listed_namespaces_just_what_the_tests_workers_get():
@@ -39,32 +41,49 @@ async def test_the_chart_grants_in_the_listed_namespaces_just_what_the_tests_wor
 
 
 async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_standard(env):
-    await env.patch({"kind": "Namespace", "metadata": {"name": env.ns}}, {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}})
+    await env.patch(
+        {"kind": "Namespace", "metadata": {"name": env.ns}},
+        {"metadata": {"labels": {"pod-security.kubernetes.io/enforce": "restricted"}}},
+    )
     objects, strict = await render(namespace=env.ns), {"dryRun": "All", "fieldValidation": "Strict"}
     for obj in objects:
         scope = "" if obj["kind"].startswith("Cluster") else f"/namespaces/{env.ns}"
         root = "/api" if obj["apiVersion"] == "v1" else "/apis"
         await env.kube.read(Call("POST", f"{root}/{obj['apiVersion']}{scope}/{obj['kind'].lower()}s", obj, strict))
-    specs = [obj["spec"].get("jobTemplate", obj)["spec"] for obj in objects if obj["kind"] in ("Deployment", "CronJob", "Job")]
+    specs = [
+        obj["spec"].get("jobTemplate", obj)["spec"]
+        for obj in objects
+        if obj["kind"] in ("Deployment", "CronJob", "Job")
+    ]
     assert len(specs) == 3
     for pod in (spec["template"]["spec"] for spec in specs):
-        await env.kube.read(Call("POST", f"/api/v1/namespaces/{env.ns}/pods", {"metadata": {"name": "p"}, "spec": pod}, strict))
+        await env.kube.read(
+            Call("POST", f"/api/v1/namespaces/{env.ns}/pods", {"metadata": {"name": "p"}, "spec": pod}, strict)
+        )
         assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
 
 async def test_the_alerts_fire_and_name_only_metrics_that_exist():
-    ran = await run(await programs.find("promtool"), "test", "rules", "tests/alerts.yaml")
+    ran = await run(await programs.find("promtool", "prometheus"), "test", "rules", "tests/alerts.yaml")
     assert ran.status == 0, ran.out + ran.err
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
-    assert metrics.OPERATIONS and len(used) == 4 and used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
+    assert (
+        metrics.OPERATIONS
+        and len(used) == 4
+        and used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
+    )
 
 
 async def test_the_wheel_holds_one_top_level_package_with_everything_in_it(tmp_path):
-    source = shutil.copytree(".", tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    source = shutil.copytree(
+        ".", tmp_path / "source", symlinks=True, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build")
+    )
     ran = await run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
     assert ran.status == 0, ran.err
     names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
-    expected = {f"changeover/{file}" for folder in ("workflows", "activities", "worker") for file in Path(folder).rglob("*.py")}
+    expected = {
+        f"changeover/{file}" for folder in ("workflows", "activities", "worker") for file in Path(folder).rglob("*.py")
+    }
     assert expected | {"changeover/py.typed"} <= names
     assert {name.split("/")[0].split("-")[0] for name in names} == {"changeover"}

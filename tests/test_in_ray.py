@@ -161,6 +161,17 @@ async def test_ray_train_is_done_when_its_upload_is_and_costs_no_deadline_if_it_
     await cluster.stop(job)
 
 
+async def test_the_ray_train_example_resumes_from_the_step_that_it_stored(cluster, tmp_path):
+    entrypoint = f"{sys.executable} {Path('examples/ray_train.py').absolute()} {tmp_path}"
+    job = await submit(cluster, entrypoint, "starting at step 0")
+    stored = await outcome((await arm(cluster, job))[0], job)
+    await cluster.stop(job)
+
+    step = Path(stored["checkpoint"], "step").read_text()
+    assert int(step) > 0
+    await cluster.stop(await submit(cluster, entrypoint, f"starting at step {step}"))
+
+
 async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster):
     (port,) = programs.free_ports(1)
     await cluster.deploy(

@@ -19,6 +19,11 @@ def unscheduled(pod: Obj) -> bool:
     return not dig(pod, "spec", "nodeName")
 
 
+def stuck(pod: Obj) -> bool:
+    """Whether it waits for something that may never come: a node, or an image."""
+    return condition(pod, "PodScheduled").get("status") == "False" or "BackOff" in waiting_reason(pod)
+
+
 def containers(spec: Obj) -> list[Obj]:
     return [*spec.get("initContainers", []), *spec.get("containers", [])]
 

@@ -78,9 +78,11 @@ class RayJob(ray.ClusterOwner):
             ray.refuse_notice_under_redis(cluster)
             stop.notice = "jobs"
         # `Retrying` starts a new run with no change to the spec.
-        if restart and stop.run and not (flagged(s.target) or s.workload or _interactive(s.target)):
+        if restart and stop.run and not (flagged(s.target) or _interactive(s.target)):
             return stop
         stop.spec = {"suspend": True}
+        # Kueue hands a Workload's quota on the moment that it is deactivated.
+        stop.flag_last = bool(s.workload and cluster)
         stop.mark = Mark.on(s.target) or Mark(version=1)
         # Without this, KubeRay would put the job in ValidationFailed and leave its cluster running.
         if not spec.get("shutdownAfterJobFinishes"):
@@ -98,7 +100,7 @@ class RayJob(ray.ClusterOwner):
     def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
         if not stop.spec:
             return _write_status(s.target, "Retrying")
-        return _write_status(s.target, "Suspending") if flagged(s.target) else None
+        return _write_status(s.target, "Suspending") if flagged(s.target) or stop.flag_last else None
 
     def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
         if self.state(s) == "invalid":

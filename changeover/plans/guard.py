@@ -38,7 +38,7 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
 
 def _finish_suspend(s: Snapshot, request: Guard, cluster: Obj) -> Plan:
     stop = kind_of(request.target).stop(s, restart=False, notice=True)
-    stop.spec, stop.mark = {}, None
+    stop.spec, stop.mark, stop.flag_last = {}, None, False
     plan = Plan(stop=stop, steps=["give notice", "see the pods gone"])
     give_notice(s, plan, stop, min(request.cap, timeout(s.target, StopOptions())))
     # Urgent work has been waiting since the cluster was deleted, not since we noticed.

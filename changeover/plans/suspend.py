@@ -85,7 +85,8 @@ def _steps(s: Snapshot, stop: Stop, has_command: bool) -> list[str]:
         None: [f"leave the pods their own {span(stop.timeout)} to save"] * bool(stop.timeout),
     }[stop.notice]
     commit = f"commit: {flag if stop.spec else 'tell KubeRay to retry'}"
-    steps.insert(len(steps) if stop.flag_last else int(has_command and stop.notice == "jobs"), commit)
+    steps.insert(int(has_command and stop.notice == "jobs"), "commit" if stop.flag_last else commit)
+    steps += [flag] * stop.flag_last
     gpus = sum(pods.gpus(pod["spec"]) for pod in s.pods)
     return [*steps, f"see {count(len(s.pods), 'pod')} gone, which hold {count(gpus, 'GPU')}"]
 

@@ -49,7 +49,7 @@ def _containers(spec: Obj) -> list[list[Obj]]:
 
 
 async def kueue(world: World, job: Obj) -> float | None:
-    """Admits by GPUs, keeps the quota until the job is inactive, and undoes any flip of the flag."""
+    """Admits by GPUs, frees the quota the moment that a Workload is deactivated, and undoes any flip of the flag."""
     if not label(job, queues.QUEUE) or controller(job) or deleting(job):
         return None
     workload = next(iter(world.owned(job, "Workload")), None)
@@ -60,19 +60,12 @@ async def kueue(world: World, job: Obj) -> float | None:
         await world.create(job, "Workload", f"{job['kind'].lower()}-{name(job)}", body)
         return None
     wanted = queues.active(workload)
-    admitted = (wanted or _busy(world, job)) if is_true(workload, "Admitted") else wanted and _fits(world, workload)
+    admitted = wanted and (is_true(workload, "Admitted") or _fits(world, workload))
     state = conditions(Admitted=admitted, Evicted=not wanted)
     state += [{"type": "QuotaReserved", "status": str(admitted), "message": "" if admitted else "insufficient quota"}]
     await world.put(workload, "status", conditions=state)
-    await world.put(job, "spec", suspend=not (admitted and wanted))
+    await world.put(job, "spec", suspend=not admitted)
     return 0.3 if wanted and not admitted else None
-
-
-def _busy(world: World, job: Obj) -> bool:
-    if job["kind"] == "RayJob":
-        return bool(dig(job, "status", "jobDeploymentStatus") != "Suspended")
-    owners = [job, *world.owned(job, "JobSet")]
-    return any(world.owned(o, "Pod") for o in (*owners, *(j for owner in owners for j in world.owned(owner, "Job"))))
 
 
 def _fits(world: World, workload: Obj) -> bool:

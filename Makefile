@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: demo test lint faults pins
+
+demo: .venv/product
+	$(BIN)/changeover demo
+
+test: .venv/dev
+	$(BIN)/pytest -q -n 6 --dist loadgroup
+
+lint: .venv/dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+faults: .venv/dev
+	$(BIN)/pytest -n 2 -rP --all-faults tests/faults
+
+pins: .venv/product
+	$(BIN)/pip install -q uv
+	$(BIN)/uv pip compile -q --upgrade --universal --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+
+.venv/product: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/dev: .venv/product
+	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	touch $@

@@ -1,0 +1,49 @@
+"""The manual is run: `console` blocks and whole Python programs on the local stack, and excerpts against their source."""
+
+import re
+import shlex
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.harness import eventually, run
+
+pytestmark = pytest.mark.local_only
+
+PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
+BLOCK = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
+
+
+def commands(page):
+    for source, language, text in BLOCK.findall(page.read_text()):
+        if language == "console":
+            yield from (line[2:] for line in text.splitlines() if line.startswith("$ "))
+        elif language == "python" and not source:
+            yield shlex.join([sys.executable, "-c", text])
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=str)
+async def test_a_pages_commands_succeed_in_order(env, page):
+    for kind in ("rayjob", "rayservice", "trainjob"):
+        await env.add_kind(kind)
+    for command in commands(page):
+        here = command.replace("--task-queue changeover", f"--task-queue {env.ns}").replace('"default', f'"{env.ns}')
+        if "changeover promote" in command:  # as a person would, it waits until there is something to promote
+            await eventually(lambda: env.all("Lease", "changeover.io/turn=busy"))
+        ran = await run("bash", "-c", here, env=env.variables | {"CHANGEOVER_UI_URL": "http://127.0.0.1:8233"})
+        assert ran.status == 0, f"{command}\n{ran.out}{ran.err}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=str)
+def test_a_pages_excerpts_yaml_and_links_are_true(page):
+    for source, language, text in BLOCK.findall(page.read_text()):
+        assert not source or text in Path(source).read_text()
+        assert language != "yaml" or isinstance(yaml.safe_load(text), dict)
+    for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / link if link else page
+        assert target.exists(), link
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
