@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint faults pins
+.PHONY: demo test lint alerts faults pins
 
 demo: .venv/product
 	$(BIN)/changeover demo
@@ -14,6 +14,9 @@ lint: .venv/dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+alerts:
+	promtool test rules tests/alerts.yaml
 
 faults: .venv/dev
 	$(BIN)/pytest -n 2 -rP --all-faults tests/faults

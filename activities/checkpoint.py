@@ -34,7 +34,7 @@ async def prepare(ctx: Context) -> None:
     if not (cluster := await helper.reach(ctx, stop.cluster)):
         raise Refused("its head went away meanwhile; ask again")
     command = suspend.command(await ctx.target(), await secrets.unstage(ctx.kube, op.request))
-    report = await _arm(ctx, cluster, ctx.left(HELPER_SECONDS))
+    report = await _arm(ctx, cluster, HELPER_SECONDS)
     if "error" in report:
         raise Refused(f"our helper cannot work in this cluster ({report['error']}); use --no-checkpoint")
     for run in report.get("runs", []):

@@ -173,7 +173,8 @@ class Kube:
         try:
             await self.write(Call("DELETE", await self.path(where), body))
         except ApiError as error:
-            if error.status not in (404, 409):  # gone, or the name is now another object's
+            # A conflict usually means that the name is now another object's.
+            if error.status != 404 and (error.status != 409 or pinned in map(uid, await self.list(where))):
                 raise
 
     async def write(self, call: Call) -> Reply:

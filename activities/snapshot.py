@@ -27,7 +27,7 @@ async def snapshot(reader: Reader, target: Obj, *, references: bool = False) -> 
     kind, s = kind_of(target["kind"]), Snapshot(target)
     owners = {uid(target)}
     for where in kind.parts(target):
-        owned = [obj for obj in await reader.list(where) if controller(obj).get("uid") in owners]
+        owned = [o for o in await reader.list(where) if controller(o).get("uid") in owners and uid(o) not in owners]
         owners.update(map(uid, owned))
         s.parts += owned
     for where in kind.references(target) if references else []:

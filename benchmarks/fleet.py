@@ -49,7 +49,7 @@ async def metrics(bench: Bench) -> Counter[str]:
     async with aiohttp.request("GET", f"http://127.0.0.1:{bench.metrics_port}/metrics") as response:
         return Counter(
             {name: float(value) for name, value in re.findall(r"^(\w\S*) (\S+)$", await response.text(), re.M)}
-        )  # type: ignore[misc]
+        )
 
 
 async def ours(bench: Bench, size: int) -> float:

@@ -19,6 +19,7 @@ from temporalio.client import Client
 
 from changeover import Changeover, kubeconfig, names, permissions
 from changeover.activities import lease
+from changeover.activities import secrets as stored
 from changeover.activities.kube import ApiError, Call, Kube
 from changeover.activities.ray import Ray
 from changeover.activities.snapshot import find, snapshot, target_query
@@ -281,6 +282,18 @@ class Env:
 
     # Judging
 
+    async def history(self, target, count=1):
+        """The object's past operations, once there are this many."""
+
+        async def recorded():
+            ledger = await lease.read(self.kube, self.ns, uid(await self.get(target)))
+            return ledger.past if ledger and len(ledger.past) >= count else None
+
+        return await eventually(recorded)
+
+    async def kept_log(self, target):
+        return (await stored.load(self.kube, self.ns, uid(await self.get(target)), "logs")).get("log", "")
+
     async def holds(self):
         """Everything of ours that keeps someone else's object from moving."""
         found = [f"turn {obj['spec'].get('holderIdentity')}" for obj in await self.all("Lease", lease.BUSY)]
@@ -301,9 +314,7 @@ class Env:
         assert s.target["spec"] == spec
         assert len(s.parts) == 1
         assert {label(pod, ray.CLUSTER) for pod in s.pods} == {cluster or s.parts[0]["metadata"]["name"]}
-        assert "changeover" not in json.dumps(
-            [s.parts[0]["metadata"].get(k) for k in ("labels", "annotations", "finalizers")]
-        )
+        assert names.HOLD not in json.dumps(s.parts[0]["metadata"] | {"managedFields": None})
         assert await self.holds() == []
 
 

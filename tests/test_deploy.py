@@ -20,7 +20,15 @@ pytestmark = pytest.mark.local_only
 
 async def render(*settings, namespace="ops"):
     values = [f"--set={setting}" for setting in ("image=example/changeover:1", "temporal.secret=temporal", *settings)]
-    ran = await run(await programs.find("helm", "kubernetes-helm"), "template", "changeover", "deploy/chart", "-n", namespace, *values)
+    ran = await run(
+        await programs.find("helm", "kubernetes-helm"),
+        "template",
+        "changeover",
+        "deploy/chart",
+        "-n",
+        namespace,
+        *values,
+    )
     assert ran.status == 0, ran.err
     return list(filter(None, yaml.safe_load_all(ran.out)))
 
@@ -63,9 +71,7 @@ async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_st
         assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
 
-async def test_the_alerts_fire_and_name_only_metrics_that_exist():
-    ran = await run(await programs.find("promtool", "prometheus"), "test", "rules", "tests/alerts.yaml")
-    assert ran.status == 0, ran.out + ran.err
+async def test_the_alerts_name_only_metrics_that_exist():
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
     assert (

@@ -1,4 +1,4 @@
-"""The manual is run: `console` blocks and whole Python programs on the local stack, and excerpts against their source."""
+"""The manual is run: `console` blocks and Python programs on the local stack, and excerpts against their source."""
 
 import re
 import shlex

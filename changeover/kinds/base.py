@@ -29,7 +29,8 @@ class Snapshot:
 
 def suspended_by_us(target: Obj) -> bool:
     """Our mark alone proves nothing: someone may have resumed the object since, and suspended it again."""
-    ours = names.MANAGER in managers(target, "spec", "suspend") or label(target, "kueue.x-k8s.io/queue-name")
+    writers = {names.MANAGER, "kueue"}  # Kueue sets the flag when we deactivate its Workload
+    ours = writers & set(managers(target, "spec", "suspend")) or label(target, "kueue.x-k8s.io/queue-name")
     return flagged(target) and bool(ours and annotation(target, names.SUSPENDED))
 
 

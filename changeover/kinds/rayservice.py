@@ -1,5 +1,6 @@
 """RayService. Suspending it deletes its Services, after which its requests can be drained."""
 
+from changeover import names
 from changeover.errors import Refused
 from changeover.kinds import kueue, ray
 from changeover.kinds.base import Snapshot, State
@@ -31,8 +32,9 @@ class RayService(ray.ClusterOwner):
     name = "RayService"
 
     def parts(self, target: Obj) -> list[Query]:
-        # Not by origin label: a rollout takes that off the cluster that it holds.
-        return [Query("RayCluster", namespace(target), labels="ray.io/originated-from-crd=RayService")]
+        # A rollout takes the origin label off the cluster that it holds.
+        selectors = (f"{ray.ORIGIN}={name(target)}", f"{names.HOLD}={uid(target)},!{ray.ORIGIN}")
+        return [Query("RayCluster", namespace(target), labels=labels) for labels in selectors]
 
     def clusters(self, s: Snapshot) -> list[str]:
         return [name(cluster) for cluster in s.parts]

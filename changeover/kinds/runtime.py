@@ -9,6 +9,12 @@ from changeover.kinds import jobset, pods
 from changeover.kinds.base import Snapshot
 from changeover.objects import Obj, dig, label
 
+# A replicated job's step: the container that the TrainJob configures, and where in the TrainJob's spec.
+_STEPS: dict[str, tuple[str, tuple[str, ...]]] = {
+    "trainer": ("node", ("trainer",)),
+    "dataset-initializer": ("dataset-initializer", ("initializer", "dataset")),
+    "model-initializer": ("model-initializer", ("initializer", "model")),
+}
 _PLACEMENT = ("nodeSelector", "tolerations", "schedulingGates")
 
 
@@ -25,13 +31,15 @@ def rendered_from(s: Snapshot) -> Obj | None:
 def expected(trainjob: Obj, runtime: Obj) -> Obj:
     """The runtime's JobSet spec, with the TrainJob's own settings for its containers."""
     spec: Obj = copy.deepcopy(dig(runtime, "spec", "template", "spec", default={}))
-    trainer = trainjob["spec"].get("trainer", {})
     for job in spec.get("replicatedJobs", []):
-        if label(job["template"], "trainer.kubeflow.org/trainjob-ancestor-step") == "trainer":
-            for container in dig(job, "template", "spec", "template", "spec", "containers", default=[]):
-                if container["name"] == "node":
-                    container |= {key: trainer[key] for key in ("image", "command", "args") if key in trainer}
-                    _add_env(container, trainer)
+        step = label(job["template"], "trainer.kubeflow.org/trainjob-ancestor-step")
+        container_name, path = _STEPS.get(step, ("", ()))
+        settings = dig(trainjob["spec"], *path, default={})
+        for container in dig(job, "template", "spec", "template", "spec", "containers", default=[]):
+            if container["name"] == container_name:
+                container |= {key: settings[key] for key in ("image", "command", "args") if key in settings}
+                uri = [{"name": "STORAGE_URI", "value": settings["storageUri"]}] if "storageUri" in settings else []
+                _add_env(container, {"env": uri + settings.get("env", [])})
     for job_name, _, patch in _patches(trainjob):
         own = {c["name"]: c for c in pods.containers(dig(jobset.templates(spec), job_name, "spec", default={}))}
         for container in pods.containers(patch.get("spec", {})):

@@ -37,9 +37,10 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
 
 def start_spec(s: Snapshot) -> Obj:
     """The fields to change on the target: what starts it, and what suspend had to change."""
-    mark = Mark.on(s.target)
-    spec = kind_of(s.target["kind"]).start_spec(s) | (mark.restore if mark else {})
-    if s.workload or not flagged(s.target):
+    kind, mark = kind_of(s.target["kind"]), Mark.on(s.target)
+    spec = kind.start_spec(s) | (mark.restore if mark else {})
+    # A RayCluster whose flag was merely removed stays suspended.
+    if s.workload or not s.target["spec"].get("suspend", kind.state(s) == "suspended"):
         del spec["suspend"]
     return spec
 

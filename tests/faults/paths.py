@@ -9,7 +9,7 @@ from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
-from tests.scenarios.test_guard import guarded, history, set_version
+from tests.scenarios.test_guard import guarded, set_version
 from tests.scenarios.test_rollout import BAKING, version
 
 PATHS = {}
@@ -66,7 +66,7 @@ async def _recover(env):
         handle = await env.start(Suspend, target)
         await env.reached(handle, "Give the job notice")
         await handle.workflow.terminate()
-        await history(env, target)
+        await env.history(target)
 
     return target, act
 
@@ -79,7 +79,7 @@ async def _guard_job(env):
 
     async def act():
         await env.patch(target, {"spec": {"suspend": True}})
-        await history(env, target)
+        await env.history(target)
 
     return target, act
 
@@ -89,7 +89,7 @@ async def _guard_service(env):
 
     async def act():
         await set_version(env, target, "v2")
-        await history(env, target)
+        await env.history(target)
 
     return target, act
 
@@ -118,17 +118,17 @@ async def walk(env, path, before_acting=None):
         await act()
     await env.settled()
     s = await eventually(lambda: _at_rest(env, target))
-    (*_, last), logs = await history(env, target), await env.cli("logs", target)
+    (*_, last), logs = await env.history(target), await env.kept_log(target)
     spec = re.sub(r'restartedAt": "[^"]+', "", json.dumps(s.target["spec"], sort_keys=True))
     return {
-        "outcome": last["outcome"],
+        "outcome": last.outcome,
         "state": kind_of(target).state(s),
         "spec": spec.replace(env.ns, "NAMESPACE"),
         "marked": bool(annotation(s.target, names.SUSPENDED)),
         "pods": sorted((uid(p) in old, [c["image"] for c in pods.containers(p["spec"])]) for p in await env.all("Pod")),
         "clusters": len({label(pod, ray.CLUSTER) for pod in s.pods}),
         "owners": len(await env.all("RayCluster")),
-        "saved": "saved step" in logs.out,
+        "saved": "saved step" in logs,
         "staged": len(await env.all("Secret", "changeover.io/single-use")),
     }
 

@@ -51,7 +51,7 @@ async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, 
         Fault(re.escape(name), action, nth) for name, n in counts.items() for nth in range(n) for action in ACTIONS
     ]
     chosen = cases if servers.options.all_faults else random.Random(path).sample(cases, SAMPLE)
-    room, struck = asyncio.Semaphore(6), []
+    room, struck = asyncio.Semaphore(8), []
 
     async def differs(fault):
         async with room:

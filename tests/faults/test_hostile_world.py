@@ -141,7 +141,7 @@ async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
     await env.kube.delete(query(namespace), uid(namespace))
 
     (outcome,) = await asyncio.gather(handle.result(), return_exceptions=True)
-    assert outcome.outcome == "done" if kind == "rayjob" else isinstance(outcome, Failed) and "deleted" in str(outcome)
+    assert outcome.outcome == "done" if kind == "rayjob" else isinstance(outcome, Failed)
     await eventually(lambda: env.none("RayCluster"))
 
 

@@ -25,14 +25,6 @@ async def add_job(env, **options):
     return target
 
 
-async def history(env, target, count=1):
-    async def recorded():
-        entries = (await env.cli("history", target, "-o", "json")).json
-        return entries if len(entries) >= count else None
-
-    return await eventually(recorded)
-
-
 async def set_version(env, target, text):
     config = (await env.get(target))["spec"]["rayClusterConfig"]
     config["headGroupSpec"]["template"]["spec"]["containers"][0]["env"][2]["value"] = text
@@ -47,9 +39,9 @@ async def test_a_job_that_someone_else_suspends_gets_its_checkpoint_once(env):
 
     await env.until(target, lambda s: dig(s.target, "status", "jobDeploymentStatus") == "Suspended")
     assert await env.none("Pod", ray.CLUSTER)
-    (entry,) = await history(env, target)
-    assert (entry["operation"], entry["outcome"]) == ("guard", "done")
-    assert "saved step" in (await env.cli("logs", target)).out
+    (entry,) = await env.history(target)
+    assert (entry.operation, entry.outcome) == ("guard", "done")
+    assert "saved step" in await env.kept_log(target)
     assert (await env.get(target))["spec"] == suspended["spec"]
     if second:
         second.kill()
@@ -69,7 +61,7 @@ async def test_a_job_that_kueue_preempts_resumes_from_its_step(env):
     urgent = await env.add(urgent)
 
     assert await env.none("Pod", ray.CLUSTER)
-    step = re.search(r"saved step (\d+)", (await env.cli("logs", target)).out)[1]
+    step = re.search(r"saved step (\d+)", await env.kept_log(target))[1]
     await env.delete(urgent)
     await env.running(target)
     assert await env.driver_says(target, "starting at step") == step
@@ -80,7 +72,7 @@ async def test_the_cap_limits_how_long_urgent_work_waits(env):
     env.start_worker(guard_cap=3)
     target = await add_job(env, SAVE_SECONDS="300")
     await env.patch(target, {"spec": {"suspend": True}})
-    assert "cut at the deadline" in (await history(env, target))[0]["summary"]
+    assert "cut at the deadline" in (await env.history(target))[0].summary
     assert await env.none("Pod", ray.CLUSTER)
 
 
@@ -111,9 +103,9 @@ async def test_a_service_changed_from_git_loses_no_request_and_its_spec_is_never
     old = rayservice.active(await env.get(target))
     async with env.load(target) as answers:
         changed = await set_version(env, target, "v2")
-        (entry,) = await history(env, target)
+        (entry,) = await env.history(target)
 
-    assert (entry["operation"], entry["outcome"]) == ("guard", "done")
+    assert (entry.operation, entry.outcome) == ("guard", "done")
     assert set(answers) == {"v1", "v2"}
     assert await env.none("Pod", f"{ray.CLUSTER}={old}")
     await env.assert_one_cluster(target, changed["spec"])
@@ -136,7 +128,7 @@ async def test_a_failed_probe_keeps_the_gate_shut_and_says_what_to_do(env, then)
 
     if then == "revert":
         await set_version(env, target, "v1")
-        assert [entry["outcome"] for entry in await history(env, target, 2)] == ["failed", "done"]
+        assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
         await env.assert_one_cluster(target, (await env.get(target))["spec"])
     else:
         await env.patch(target, {"metadata": {"labels": {names.GUARD: None}}})

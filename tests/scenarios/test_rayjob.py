@@ -23,7 +23,7 @@ async def add_job(env, save="1", wait=True, workers=0, **spec):
 
 
 async def saved_step(env, target):
-    return re.search(r"saved step (\d+)", (await env.cli("logs", target)).out)[1]
+    return re.search(r"saved step (\d+)", await env.kept_log(target))[1]
 
 
 async def test_a_job_resumes_from_the_step_that_it_saved_though_the_worker_is_killed(env):
@@ -104,7 +104,7 @@ async def test_after_the_commit_point_ending_the_workflow_stops_nothing(env, how
     await env.settled()
     assert await env.none("Pod")
     assert await saved_step(env, target)
-    assert (await env.cli("history", target, "-o", "json")).json[-1]["outcome"] == "done"
+    assert (await env.history(target))[-1].outcome == "done"
 
 
 async def test_a_held_teardown_a_flipped_flag_and_a_killed_worker_end_in_exactly_one_new_run(env):

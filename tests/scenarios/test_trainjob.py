@@ -1,8 +1,9 @@
 import pytest
 
-from changeover import Refused, Restart, Resume, Suspend
+from changeover import Refused, Restart, Resume, Suspend, names
 from changeover.kinds import pods
 from changeover.objects import flagged, query, uid
+from changeover.records import Mark
 from tests.harness import eventually
 
 
@@ -119,3 +120,16 @@ async def test_doctor_finds_drift_and_a_jobset_that_disagrees_and_its_command_me
     assert "its JobSet still runs" in finding["problem"]
     assert (await env.cli(*finding["mend"].split()[1:])).status == 0
     assert await env.none("Pod")
+
+
+async def test_resume_says_so_if_a_tag_now_pulls_other_bytes(env):
+    target = await env.add_kind("trainjob")
+    await env.do(Suspend, target)
+    mark = Mark.on(await env.get(target))
+    assert list(mark.digests) == [env.samples.image]
+    mark.digests[env.samples.image] = "sha256:before"
+    await env.patch(target, {"metadata": {"annotations": {names.SUSPENDED: mark.text()}}})
+
+    (note,) = (await env.do(Resume, target)).notes
+
+    assert f"{env.samples.image} now pulls other bytes" in note and note.endswith("where it was sha256:before")

@@ -5,11 +5,11 @@ import copy
 import pytest
 
 from changeover import Refused, Resume, Rollout, Suspend
-from changeover.kinds import Snapshot, pods, ray
+from changeover.kinds import Snapshot, pods, ray, runtime
 from changeover.local.samples import Samples
 from changeover.objects import dig
 from changeover.plans import rollout
-from changeover.plans.resume import plan_resume
+from changeover.plans.resume import plan_resume, start_spec
 from changeover.plans.suspend import plan_suspend, why_unresumable
 
 SAMPLES = Samples()
@@ -196,3 +196,21 @@ def test_whether_a_ray_train_run_could_resume(name, mount, why):
 )
 def test_which_pods_keep_their_grace(spec, keeps):
     assert pods.needs_its_grace({"spec": spec}) == keeps
+
+
+def test_what_the_trainjob_itself_overrides_is_not_drift():
+    source, trainjob, jobset = SAMPLES.runtime(), SAMPLES.trainjob(), SAMPLES.jobset()
+    trainjob["spec"]["trainer"] = {"image": "mine", "env": [{"name": "SAVE_SECONDS", "value": "9"}]}
+    dig(jobset, "spec", "replicatedJobs", 0, "template", "spec", "template", "spec", "containers", 0).update(
+        image="mine", env=[{"name": "SAVE_SECONDS", "value": "9"}, {"name": "PET_NNODES", "value": "2"}]
+    )
+    assert runtime.drift(Snapshot(trainjob, [jobset]), source) == []
+    del trainjob["spec"]["trainer"]["image"]
+    assert runtime.drift(Snapshot(trainjob, [jobset]), source) == [
+        f"node/node: running mine, the runtime now says {SAMPLES.image}"
+    ]
+
+
+def test_a_raycluster_whose_flag_was_removed_is_told_false():
+    cluster = stored(SAMPLES.raycluster(), {"conditions": [{"type": "RayClusterSuspended", "status": "True"}]})
+    assert start_spec(Snapshot(cluster)) == {"suspend": False}
