@@ -75,6 +75,8 @@ async def turn_back(ctx: Context) -> None:
         await _step_aside(ctx)
     except Gone:
         roll.leaving = None
+    if roll.saved and roll.leaving != roll.old:
+        await helper.dismiss(ctx, roll.old, "Drain")
     roll.back, roll.enough, roll.left_at, roll.deadline = True, 1, None, None
     op.result.stopped = None
     await ctx.write_down()
@@ -145,7 +147,6 @@ async def _reinstate(ctx: Context, specs: Specs) -> None:
     # A change to the status alone does not wake KubeRay. One to a cluster that it owns does.
     nudge = {"metadata": {"annotations": {names.HOLD: "going back"}}}
     await ctx.kube.edit(op.query(roll.new), roll.new.uid, lambda _: nudge)
-    await helper.dismiss(ctx, roll.old, "Drain")
     await start_helper(ctx, roll.new)
 
 
@@ -195,5 +196,3 @@ async def _step_aside(ctx: Context) -> None:
                 await open_by_hand(ctx, service)
         if roll.old.name != rayservice.active(service):
             roll.leaving = roll.old
-        else:
-            await helper.dismiss(ctx, roll.old, "Drain")

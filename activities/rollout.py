@@ -40,6 +40,8 @@ async def change(ctx: Context) -> None:
     if roll.ours:
         specs = await Specs.load(ctx)
         await specs.apply(ctx, specs.gated if roll.effect == "new cluster" else specs.after)
+    if roll.effect == "new cluster":
+        await start_helper(ctx, roll.old)
 
 
 @step("Wait until the new cluster is ready, warm and probed", waits=True)
@@ -110,11 +112,7 @@ async def switch(ctx: Context) -> None:
         roll.opened, roll.leaving = True, roll.old
         await ctx.write_down()
     await holds.hide(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
-    await asyncio.gather(_open(ctx, service), start_helper(ctx, roll.old))
-
-
-async def _open(ctx: Context, service: Obj) -> None:
-    if ctx.op.roll.ours:
+    if roll.ours:
         specs = await Specs.load(ctx)
         await specs.apply(ctx, specs.after)
     else:

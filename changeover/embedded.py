@@ -29,14 +29,15 @@ IDLE_SECONDS = "600"
 class Signer(PayloadCodec, WithSerializationContext):
     """Leaves the data as it is, so that the history UI can still show it."""
 
-    def __init__(self, key: bytes, workflow_id: str = "") -> None:
-        self._key, self._workflow_id = key, workflow_id
+    def __init__(self, key: bytes, purpose: str = "") -> None:
+        self._key, self._purpose = key, purpose
 
     def with_context(self, context: SerializationContext) -> Self:
-        return type(self)(self._key, getattr(context, "workflow_id", None) or "")
+        """What is signed for one workflow, or for one of its steps, is good for no other."""
+        return type(self)(self._key, repr([getattr(context, part, None) for part in ("workflow_id", "activity_type")]))
 
     def _sign(self, payload: Payload) -> bytes:
-        return hmac.new(self._key, f"{self._workflow_id}\0".encode() + payload.data, "sha256").hexdigest().encode()
+        return hmac.new(self._key, f"{self._purpose}\0".encode() + payload.data, "sha256").hexdigest().encode()
 
     async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
         return [Payload(data=p.data, metadata={**p.metadata, "signature": self._sign(p)}) for p in payloads]
