@@ -129,7 +129,7 @@ async def await_running(ctx: Context) -> None:
         if state == "finished" or (state == "running" and kueue.admitted(s)):
             _record(ctx, s, state)
             return None
-        if paused(s) and (s.workload or not kueue.manages(s)):
+        if paused(s) and not kueue.between(s):
             raise Failed("someone suspended it again before it ran")
         if not kueue.admitted(s):
             patient = time.monotonic() - began < QUOTA_SECONDS

@@ -13,12 +13,12 @@ from changeover.activities.step import Context, step
 from changeover.activities.view import View
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, kueue
-from changeover.objects import Obj, Patch, Query, deleting, finalizers, flagged, name, now, ref, uid
+from changeover.objects import Obj, Patch, Query, deleting, finalizers, flagged, now, ref, uid
 from changeover.plans.resume import start_patch
-from changeover.plans.suspend import paused
 from changeover.records import Mark, Stop
 
 OPERATOR_SECONDS = 3.0
+KUEUE_SECONDS = 10.0
 
 
 @step("Commit: from here on, the suspend runs to its end")
@@ -57,18 +57,22 @@ def _check_same_run(ctx: Context, s: Snapshot) -> None:
 async def _seal(ctx: Context, view: View, *, flag: bool = True) -> None:
     """Sets the flag if asked to, and does for the operator whatever it takes for the flag to stop mattering."""
     stop, kind = ctx.op.stop, ctx.kind
-    patient_until = time.monotonic() + kind.patience
+    began = time.monotonic()
 
     async def sealed(view: View) -> str | None:
-        s = await ctx.look(view)
+        s, waited = await ctx.look(view), time.monotonic() - began
         wanted = flag and stop.spec and kind.state(s) not in ("finished", "failed")
         if wanted and (patch := _flag(s, stop)):
-            await _set_flag(ctx, view, patch, first=not (flagged(s.target) or paused(s) or stop.flag_last))
+            asked = flagged(s.target) or (s.workload and not kueue.active(s.workload))
+            await _set_flag(ctx, view, patch, first=ctx.op.phase == "committing" and not asked)
         elif wanted and not flagged(s.target):
             return "waiting for Kueue to suspend it"
         elif kind.stopping(s, stop) or not (stop.spec or stop.run or flagged(s.target)):
-            return None
-        elif time.monotonic() >= patient_until and (patch := kind.push_stop(s, stop)):
+            stop.workload = uid(s.workload) if s.workload else None
+            return (
+                "waiting for Kueue's new Workload" if wanted and kueue.between(s) and waited < KUEUE_SECONDS else None
+            )
+        elif waited >= kind.patience and (patch := kind.push_stop(s, stop)):
             await view.patch(patch)
         return f"waiting for {kind.operator} to follow"
 
@@ -83,7 +87,7 @@ def _flag(s: Snapshot, stop: Stop) -> Patch | None:
         body["metadata"] = {"annotations": {names.SUSPENDED: stop.mark.text()}}
     if s.workload and kueue.active(s.workload):
         return Patch(s.workload, {"spec": {"active": False}})
-    return Patch(s.target, body) if body and (s.workload or not kueue.manages(s)) else None
+    return Patch(s.target, body) if body and not kueue.between(s) else None
 
 
 async def _set_flag(ctx: Context, view: View, patch: Patch, *, first: bool) -> None:
@@ -153,16 +157,18 @@ async def _settle(ctx: Context) -> None:
         return None
 
     async def at_rest(view: View) -> str | None:
-        s = await ctx.look(view)
-        if s.workload and kueue.active(s.workload) and flagged(s.target) and op.stop.spec:
-            await view.patch(Patch(s.workload, {"spec": {"active": False}}))  # Kueue has replaced it
-            return f"deactivating workload/{name(s.workload)}"
+        s = Snapshot(await ctx.target(view))  # proving again that there are no pods would be the dearest read of all
+        s.workload = kueue.current(await view.list(kueue.query(s.target))) if op.stop.workload else None
+        if op.stop.spec and s.workload and kueue.active(s.workload) and uid(s.workload) != op.stop.workload:
+            await _seal(ctx, view)  # Kueue has replaced the Workload that we deactivated, and a new one is active
+            await _let_the_operator_empty(ctx)
+            return "waiting for Kueue"
         if op.stop.spec and not flagged(s.target):
             op.note("someone resumed it meanwhile: the old run has ended, and a new one is starting")
             if (patch := start_patch(s)) and not await view.patch(patch):
                 return "putting back what the suspend changed"
             return None
-        done = not flagged(s.target) or ctx.kind.state(s) != "suspending"
+        done = not flagged(s.target) or not (ctx.kind.state(s) == "suspending" or (op.stop.workload and not s.workload))
         return None if done else f"waiting for {ctx.kind.operator} to say so"
 
     await ctx.until(owners_gone)

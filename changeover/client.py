@@ -139,7 +139,7 @@ class Changeover:
         request = self.complete(
             ObjectRequest.parse({"target": target} | ({"namespace": namespace} if namespace else {}))
         )
-        name, found = f"{request.namespace}/{request.target}", []
+        name, found = request.memo()["object"], []
         search = f"ExecutionStatus = 'Running' AND WorkflowType IN ({', '.join(map(repr, types))})"
         async for run in self.temporal.list_workflows(search):
             memo = run.raw_info.memo.fields
@@ -163,7 +163,7 @@ class Changeover:
 
     async def _start(self, request: Request, name: str, summary: str, model: type[R]) -> Handle[R]:
         name = f"{name}-{now():%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
-        memo = {"object": f"{request.namespace}/{request.target}"} if isinstance(request, ObjectRequest) else None
+        memo = request.memo() if isinstance(request, ObjectRequest) else None
         workflow = await self.temporal.start_workflow(
             request.action.title(),
             request.json_value(),

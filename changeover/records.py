@@ -76,6 +76,8 @@ class Stop(Data):
     mark: Mark | None = None
     flag_last: bool = False
     """Asking for suspension would at once delete the pods or free their quota, so the work is ended first."""
+    workload: str | None = None
+    """The UID of the Workload that we deactivated."""
     cluster: Pin | None = None
     notice: Literal["jobs", "requests"] | None = None
     job: str | None = None

@@ -138,6 +138,10 @@ class ObjectRequest(Request):
     staged: Name | None = None
     """A Secret of type changeover.io/staged whose keys stand in for this request's private fields."""
 
+    def memo(self) -> dict[str, str]:
+        """Lets a workflow be found by its object, whatever its id."""
+        return {"object": f"{self.namespace}/{self.target}"}
+
 
 class StopOptions(Model):
     checkpoint: StrictBool = True

@@ -15,6 +15,7 @@ from temporalio.worker import Replayer
 
 from changeover import Refused, names
 from changeover.activities.step import STEPS
+from changeover.objects import walk as objects_in
 from changeover.records import Ledger, Mark, Operation
 from changeover.worker.plugin import WORKFLOWS
 from tests.faults.paths import PATHS, walk
@@ -41,6 +42,8 @@ async def test_record(env, path):
 
     handles = [env.client.temporal.get_workflow_handle(run.id, run_id=run.run_id) for run in await eventually(closed)]
     histories = {handle.id: (await handle.fetch_history()).to_json_dict() for handle in handles}
+    for node in (node for node in objects_in(histories) if isinstance(node, dict)):
+        node.update({key: "" for key in ("identity", "stackTrace") if key in node})  # they describe the machine
     objects = [obj for kind in ("Lease", "RayJob", "TrainJob") for obj in await env.all(kind)]
     records = [obj["metadata"].get("annotations", {}) for obj in objects]
     file = FOLDER / version("changeover") / f"{path.replace(' ', '-')}.json.gz"

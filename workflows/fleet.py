@@ -90,7 +90,7 @@ class Fleet:
     async def operate(self, member: Member) -> None:
         request = self.request.member(member.target, member.namespace, member.uid)
         try:
-            result = await run_child(request, memo={"fleet": True})
+            result = await run_child(request, memo={"fleet": True, **request.memo()})
             outcome, summary = str(result.outcome), result.summary
         except ChildWorkflowError as error:
             outcome, summary = why(error)

@@ -84,7 +84,8 @@ async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: 
     if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
         message = f"{given[0]} may hold secrets, which do not belong in Temporal; name a Secret in `staged`"
         raise ApplicationError(message, type="Refused", non_retryable=True)
-    workflow.upsert_memo({"object": f"{request.namespace}/{request.target}"})
+    if "object" not in workflow.memo():
+        workflow.upsert_memo(request.memo())
     result = Result(
         operation=request.action,
         target=request.target,

@@ -2,7 +2,7 @@
 
 from changeover.errors import Refused
 from changeover.kinds.base import Snapshot
-from changeover.objects import Obj, Query, condition, deleting, dig, is_true, label, name, namespace, uid
+from changeover.objects import Obj, Query, condition, deleting, dig, flagged, is_true, label, name, namespace, uid
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 _PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
@@ -22,6 +22,11 @@ def current(workloads: list[Obj]) -> Obj | None:
 
 def manages(s: Snapshot) -> bool:
     return bool(s.workload or label(s.target, QUEUE))
+
+
+def between(s: Snapshot) -> bool:
+    """Kueue deletes the Workload of a job that has drifted, and makes another only once the job has stopped."""
+    return manages(s) and not s.workload
 
 
 def active(workload: Obj) -> bool:
@@ -44,7 +49,7 @@ def check(s: Snapshot) -> None:
     remote = dig(s.target, "spec", "managedBy") == "kueue.x-k8s.io/multikueue"
     if remote or label(s.target, "kueue.x-k8s.io/multikueue-origin"):
         raise Refused("MultiKueue runs it across clusters, where its pods and images cannot be vouched for")
-    if manages(s) and not s.workload:
+    if between(s) and not (flagged(s.target) and s.pods):
         raise Refused(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
 
 

@@ -17,6 +17,8 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
         raise Refused(f"it has {state}, and nothing revives a finished job")
     check_target(s)
     kueue.check_start(s)
+    if kueue.between(s) and not after_stop:
+        raise Refused("Kueue has stopped it, and its pods have not followed; use `changeover restart`")
     plan = Plan(start=True, notes=runtime.drift(s, runtime.live_runtime(s)))
     if request.adopt_runtime:
         plan.adopt = _adopt(s, suspended=after_stop or paused(s))
@@ -40,7 +42,7 @@ def start_spec(s: Snapshot) -> Obj:
     kind, mark = kind_of(s.target["kind"]), Mark.on(s.target)
     spec = kind.start_spec(s) | (mark.restore if mark else {})
     # A RayCluster whose flag was merely removed stays suspended.
-    if s.workload or not s.target["spec"].get("suspend", kind.state(s) == "suspended"):
+    if kueue.manages(s) or not s.target["spec"].get("suspend", kind.state(s) == "suspended"):
         del spec["suspend"]
     return spec
 

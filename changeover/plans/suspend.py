@@ -26,7 +26,7 @@ def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
         return Plan(idle="already suspended")
     notice = request.checkpoint and not (kind.runs_ray and state == "suspending")
     stop = kind.stop(s, restart=isinstance(request, Restart), notice=notice)
-    if not s.workload:
+    if not kueue.manages(s):
         check_git(s.target, stop.spec)
     plan = Plan(stop=stop, notes=kind.check_stop(s))
     if request.checkpoint_command and (not kind.runs_ray or kind.name == "RayService"):

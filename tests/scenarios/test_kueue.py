@@ -4,7 +4,7 @@ import pytest
 
 from changeover import Refused, Resume, Rollout, Suspend
 from changeover.kinds import kueue, pods
-from changeover.objects import is_true
+from changeover.objects import is_true, query, uid
 from tests.harness import eventually
 
 
@@ -71,3 +71,22 @@ async def test_what_kueue_cannot_be_asked_for_is_refused(env):
     ):
         with pytest.raises(Refused, match=why):
             await env.do(model, target, **options)
+
+
+async def test_a_drifted_job_whose_workload_kueue_has_deleted_is_suspended_and_stays_so(env):
+    await env.add_queue(gpus=2)
+    target = await env.add_kind("trainjob", queue="team")
+    await env.edit_runtime(image=env.other_image)
+    workload = (await env.look(target)).workload
+    await env.patch(target, {"metadata": {"annotations": {"example.com/wake": "kueue"}}})
+    if not env.real:  # what the real Kueue does at its next pass
+        await env.kube.delete(query(workload), uid(workload))
+        await env.patch(target, {"spec": {"suspend": True}})
+    await env.until(target, lambda s: not s.workload or uid(s.workload) != uid(workload))
+
+    await env.do(Suspend, target)
+
+    await asyncio.sleep(1)
+    assert await env.none("Pod") and not kueue.active((await env.look(target)).workload)
+    await env.do(Resume, target)
+    assert {pod["spec"]["containers"][0]["image"] for pod in await env.all("Pod")} == {env.samples.image}

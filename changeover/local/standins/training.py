@@ -54,6 +54,8 @@ async def kueue(world: World, job: Obj) -> float | None:
         return None
     workload = next(iter(world.owned(job, "Workload")), None)
     if not workload:
+        if any(not flagged(part) for part in world.owned(job, "JobSet")):
+            return None
         cluster = job["spec"].get("rayClusterSpec", job["spec"])
         spec = {"gpus": ray.gpus(cluster) if "headGroupSpec" in cluster else 2, "queueName": label(job, queues.QUEUE)}
         body = {"metadata": {"labels": {"kueue.x-k8s.io/job-uid": uid(job)}}, "spec": spec}
