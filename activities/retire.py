@@ -31,8 +31,12 @@ async def condemn(ctx: Context) -> None:
     if op.plan.stop:
         return
     doomed: list[Pin] = []
-    with suppress(Gone):
+    try:
         s = await ctx.look()
+    except Gone:
+        if not roll.back:
+            raise
+    else:
         why = await why_not_moved(ctx, ctx.kube, s, roll.leaving, 1) if roll.leaving else None
         if why and not roll.back and not flagged(s.target):
             raise Failed(f"{roll.old.name} cannot be deleted: {why}")

@@ -90,6 +90,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
         await add_case(bench, f"{what}{'-kueue' * bool(q)}", q, edit)
         for what, edit in edits.items()
         for q in (None, "team")
+        if options.only in (None, f"{what}{'-kueue' * bool(q)}")
     ]
     if options.between:
         await (await asyncio.create_subprocess_shell(options.between)).wait()
@@ -113,6 +114,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = arguments(__doc__, rounds=10)
     parser.add_argument("--other-image", default="rayproject/ray:2.61.0-py311")
+    parser.add_argument("--only", choices=["image", "image-kueue", "env", "env-kueue"])
     parser.add_argument("--between", help="a command to run after the edits, such as an upgrade of Trainer")
     parser.add_argument("--together", action="store_true", help="run the four cases at once, and time nothing")
     main(parser, measure)

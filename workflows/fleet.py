@@ -1,6 +1,7 @@
 """Many objects, each through its own operation."""
 
 import asyncio
+from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
@@ -80,7 +81,7 @@ class Fleet:
         if members and any(member.outcome == "pending" for member in self.result.members):
             halted()
 
-    async def wait(self, condition: Any) -> None:
+    async def wait(self, condition: Callable[[], bool]) -> None:
         while not condition():
             try:
                 await workflow.wait_condition(condition)

@@ -34,8 +34,11 @@ async def doctor(call: Invocation, all_namespaces: bool) -> int:
     async with call.kube() as kube:
         exam = _Exam(kube, scope)
         await exam.permissions()
-        with suppress(*[ApiError] * bool(exam.findings)):  # a missing permission has been named already
+        try:
             await exam.objects()
+        except ApiError as error:
+            if error.status != 403 or not exam.findings:  # a missing permission has been named already
+                raise
         versions = await exam.versions()
     lines = [f"{operator}: {version}" for operator, version in versions.items()]
     lines.append(f"Ray: {exam.reached} of {exam.heads} ready heads can be reached")

@@ -2,7 +2,7 @@
 
 import asyncio
 import sys
-from contextlib import AsyncExitStack, suppress
+from contextlib import AsyncExitStack
 
 import click
 
@@ -108,9 +108,8 @@ async def release(
             results = await recover(kube, scope, show.tell, target=named, force=force or everything)
             if everything:
                 freed += await sweep(kube, scope, cap, everything=True)
-            if named:
-                with suppress(*[Refused] * bool(results)):
-                    freed += await sweep(kube, scope, cap, only=uid(await find(kube, named, scope)))
+            if named and not results:
+                freed += await sweep(kube, scope, cap, only=uid(await find(kube, named, scope)))
             return results, freed
 
         done = await asyncio.gather(*map(one, scopes))
