@@ -56,6 +56,8 @@ class Candidate:
         if not self.roll.new and (waiting := await self._pin(s)):
             return waiting
         assert self.roll.new
+        if self.specs and s.target["spec"] != self.specs.gated:
+            return "the gate has been opened"  # so this attempt has been abandoned, and must not shut it
         if rayservice.active(s.target) == self.roll.new.name:
             return None  # the guard came too late, and KubeRay has switched
         try:

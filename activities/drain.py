@@ -5,6 +5,7 @@ import math
 from contextlib import suppress
 from datetime import datetime, timedelta
 
+from changeover import names
 from changeover.activities import helper
 from changeover.activities.checkpoint import set_backstop
 from changeover.activities.helper import Helper
@@ -16,6 +17,7 @@ from changeover.activities.view import Reader, View
 from changeover.errors import Failed
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
+from changeover.plans import serve
 from changeover.plans.rollout import KUBE_PROXY
 from changeover.records import Pin
 from changeover.results import Drained
@@ -51,6 +53,14 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Pin,
     return None
 
 
+async def open_by_hand(ctx: Context, service: Obj) -> None:
+    """Takes a gate that is not in the spec off the new cluster. KubeRay would never notice it."""
+    if ctx.op.roll.new and (cluster := await helper.reach(ctx, ctx.op.roll.new)):
+        config = serve.config(service["spec"])
+        if names.GATE in (await cluster.serve())["applications"] and serve.GATE not in config["applications"]:
+            await cluster.deploy(config)
+
+
 @step("Wait for the EndpointSlices to hold only the right pods", waits=True)
 async def await_endpoints(ctx: Context) -> None:
     op, roll = ctx.op, ctx.op.roll
@@ -60,6 +70,9 @@ async def await_endpoints(ctx: Context) -> None:
     async def moved(view: View) -> str | None:
         assert roll.leaving
         s = await ctx.look(view)
+        if not roll.back and rayservice.pending(s.target) and ctx.left(KUBE_PROXY) < 0:
+            with suppress(ApiError):  # an abandoned attempt at an earlier step may have shut the gate again
+                await open_by_hand(ctx, await ctx.target())
         return None if flagged(s.target) else await why_not_moved(ctx, view, s, roll.leaving, roll.enough)
 
     if not roll.back:

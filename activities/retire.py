@@ -5,9 +5,8 @@ from datetime import datetime
 
 from changeover import names
 from changeover.activities import helper, holds
-from changeover.activities.drain import services, start_helper, why_not_moved
+from changeover.activities.drain import open_by_hand, services, start_helper, why_not_moved
 from changeover.activities.kube import ApiError
-from changeover.activities.rollout import open_by_hand
 from changeover.activities.snapshot import Gone, target_query
 from changeover.activities.specs import Specs, Superseded
 from changeover.activities.step import Context, step

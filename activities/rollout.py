@@ -3,9 +3,9 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import helper, holds, secrets
+from changeover.activities import holds, secrets
 from changeover.activities.candidate import Candidate
-from changeover.activities.drain import start_helper
+from changeover.activities.drain import open_by_hand, start_helper
 from changeover.activities.kube import ApiError
 from changeover.activities.planning import wanted_spec
 from changeover.activities.probes import Prober
@@ -16,7 +16,6 @@ from changeover.activities.turn import announce
 from changeover.activities.view import View
 from changeover.errors import Failed, Refused
 from changeover.kinds import rayservice
-from changeover.objects import Obj
 from changeover.plans import serve
 from changeover.redaction import redact
 from changeover.words import some, span
@@ -117,12 +116,6 @@ async def switch(ctx: Context) -> None:
         await specs.apply(ctx, specs.after)
     else:
         await open_by_hand(ctx, service)
-
-
-async def open_by_hand(ctx: Context, service: Obj) -> None:
-    """Takes the guard's gate, which is in no spec, off the new cluster."""
-    if ctx.op.roll.new and (cluster := await helper.reach(ctx, ctx.op.roll.new)):
-        await cluster.deploy(serve.config(service["spec"]))
 
 
 @step("Wait until the applications run the new configuration", waits=True)

@@ -240,6 +240,25 @@ async def test_suspending_a_service_lets_its_requests_finish(env):
 
 
 @pytest.mark.local_only
+async def test_a_gate_that_is_shut_again_behind_kuberays_back_is_opened(env):
+    target, _, _ = await add_service(env)
+    handle = await env.start(Rollout, target, patch=version("v2"), pause=True)
+    await env.reached(handle, PAUSED)
+    gated = await env.get(target)
+    new = await env.ray(target, rayservice.pending(gated))
+    async with env.operator_down():
+        await env.client.promote(target, env.ns)
+        await env.reached(handle, ENDPOINTS)
+        await new.deploy(serve.config(gated["spec"]))
+
+        async def opened():
+            return list((await new.serve())["applications"]) == ["echo"]
+
+        await eventually(opened)
+    assert (await handle.result()).outcome == "done"
+
+
+@pytest.mark.local_only
 async def test_a_terminated_rollout_is_taken_back_by_a_worker(env):
     target, spec, old = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), bake=300)
