@@ -128,9 +128,11 @@ async def frozen_endpoints(env):
         "operations": ["*"],
         "resources": ["endpointslices"],
     }
-    here = {"matchLabels": {"kubernetes.io/metadata.name": env.ns}}
+    # Only the serve Service's: KubeRay needs the new head's own to reach it.
+    here = {"matchLabels": {"kubernetes.io/service-name": "echo-serve-svc"}}
+    there = {"matchLabels": {"kubernetes.io/metadata.name": env.ns}}
     policy = {
-        "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
+        "matchConstraints": {"resourceRules": [rule], "objectSelector": here, "namespaceSelector": there},
         "validations": [{"expression": "false"}],
     }
     binding = {"policyName": env.ns, "validationActions": ["Deny"]}
@@ -140,7 +142,9 @@ async def frozen_endpoints(env):
     async def frozen():
         try:
             await env.kube.send_patch(
-                (await env.all("EndpointSlice"))[0], {"metadata": {"labels": {"a": "b"}}}, dry_run=True
+                (await env.all("EndpointSlice", "kubernetes.io/service-name=echo-serve-svc"))[0],
+                {"metadata": {"labels": {"a": "b"}}},
+                dry_run=True,
             )
         except ApiError as error:
             return error.status == 422
