@@ -68,6 +68,7 @@ def pytest_collection_modifyitems(config, items):
     left_out |= {"stops_operator"} if real and not config.option.operator_pid else set()
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
+    left_out |= set() if config.option.all_faults else {"all_faults"}
     dropped = [item for item in items if left_out & {mark.name for mark in item.iter_markers()}]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]

@@ -12,6 +12,7 @@ from typing import Any
 
 from aiohttp import web
 
+from changeover import names
 from changeover.kinds import pods, ray
 from changeover.local.standins.node import variable
 from changeover.local.standins.world import World
@@ -39,9 +40,10 @@ class Cluster:
         self.key = (namespace(head), label(head, "ray.io/originated-from-cr-name") or label(head, ray.CLUSTER))
         self.jobs: dict[str, Job] = {}
         self.orders: set[str] = set()
+        self.was_gated = False
         self.apps: dict[str, Obj] = {}
         self.replicas: Counter[str] = Counter()
-        self.busy_at, self.loaded_at = 0.0, time.monotonic() + 2  # the guard's gate needs this much of a start
+        self.busy_at, self.loaded_at = 0.0, time.monotonic() + 1
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
@@ -98,6 +100,7 @@ class Cluster:
 
     def deploy(self, config: Obj) -> None:
         self.apps = {app["name"]: app for app in config["applications"]}
+        self.was_gated |= names.GATE in self.apps
 
     def serve(self) -> Obj:
         return {"applications": {name: self._application(app) for name, app in self.apps.items()}}

@@ -11,6 +11,7 @@ from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
 from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, uid
 from changeover.plans import serve
+from changeover.plans.guard import guarded
 
 _HASH = "ray.io/hash-without-replicas-and-workers-to-delete"
 
@@ -74,7 +75,9 @@ class RayServices:
         if self._sent.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
             self._sent[uid(running.head)] = service["spec"]["serveConfigV2"]
             running.deploy(serve.config(service["spec"]))
-        return states == {"RUNNING"}
+        # The guard's gate is a race. However busy the machine is, a model here takes long enough to lose it.
+        racing = guarded(service) and active(service) and pending(service) and not running.was_gated
+        return states == {"RUNNING"} and not (racing and time.monotonic() < running.loaded_at + 60)
 
     async def _select(self, world: World, service: Obj, cluster: str) -> None:
         for role, selector in (("head", {"ray.io/node-type": "head"}), ("serve", {"ray.io/serve": "true"})):
