@@ -155,7 +155,10 @@ class Run:
         return {"checkpoint": ask(self.controller, progress)["checkpoint"], "checkpoint_age": age}
 
     def state(self) -> Facts:
-        now = ask(self.controller, progress)
+        try:
+            now = ask(self.controller, progress)
+        except ray.exceptions.RayActorError:  # this run has ended, and the job's others may still be saving
+            return {"outcome": "exited"}
         if self.listens and now["index"] >= self.begun:
             return {"outcome": "stored", "checkpoint": now["checkpoint"]}
         if not self.listens and now["reports"] >= self.begun:  # any upload that was under way has finished
@@ -180,7 +183,7 @@ class Job:
         try:
             if not self.runs:
                 return {"outcome": "exited"} if ask(self.supervisor, has_exited) else {}
-            order = [None, "no answer", "stored"]
+            order = [None, "no answer", "exited", "stored"]
             return min((run.state() for run in self.runs), key=lambda state: order.index(state.get("outcome")))
         except ray.exceptions.GetTimeoutError:  # busy, which is not done
             return {}
