@@ -29,11 +29,13 @@ async def jobset(world: World, owner: Obj) -> None:
             await world.put(job, "spec", suspend=flagged(owner), template=template)
 
 
-async def trainer(world: World, trainjob: Obj) -> None:
+async def trainer(world: World, trainjob: Obj) -> float | None:
     """Renders from the live runtime. The JobSet's webhook refuses the write if a container would change."""
     source = world.get("TrainingRuntime", trainjob, trainjob["spec"]["runtimeRef"]["name"])
-    if deleting(trainjob) or not source:
-        return
+    if deleting(trainjob):
+        return None
+    if not source:
+        return 0.1  # each kind has its own watch, so the runtime may only be late
     spec: Obj = runtime.expected(trainjob, source) | {"suspend": flagged(trainjob)}
     runtime.place(trainjob, spec)
     for job in spec["replicatedJobs"]:
@@ -42,6 +44,7 @@ async def trainer(world: World, trainjob: Obj) -> None:
         await world.create(trainjob, "JobSet", name(trainjob), {"spec": spec})
     elif (flagged(trainjob) or flagged(live)) and _containers(spec) == _containers(live["spec"]):
         await world.put(live, "spec", **spec)
+    return None
 
 
 def _containers(spec: Obj) -> list[list[Obj]]:
