@@ -15,7 +15,7 @@ from changeover.activities.step import Context, step
 from changeover.activities.view import View
 from changeover.errors import Failed, Refused
 from changeover.kinds import pods, ray
-from changeover.objects import Obj, Query, age, dig, now, uid
+from changeover.objects import Obj, age, dig, now, uid
 from changeover.plans import suspend
 from changeover.results import Saved
 from changeover.words import span
@@ -200,7 +200,7 @@ async def set_backstop(ctx: Context) -> None:
 
     while True:
         try:
-            listed = [p for ls in stop.pods for p in await ctx.kube.list(Query("Pod", ctx.op.namespace, labels=ls))]
+            listed = await ctx.pods(stop.pods)
             await holds.in_batches(limit(p) for p in listed if dig(p, "status", "startTime") and not pods.ended(p))
             return
         except ApiError as error:

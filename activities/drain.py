@@ -5,7 +5,6 @@ import math
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from changeover import names
 from changeover.activities import helper
 from changeover.activities.checkpoint import set_backstop
 from changeover.activities.helper import Helper
@@ -17,7 +16,6 @@ from changeover.activities.view import Reader, View
 from changeover.errors import Failed
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
-from changeover.plans import serve
 from changeover.plans.rollout import KUBE_PROXY
 from changeover.records import Pin
 from changeover.results import Drained
@@ -54,11 +52,8 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Pin,
 
 
 async def open_by_hand(ctx: Context, service: Obj) -> None:
-    """Takes a gate that is not in the spec off the new cluster. KubeRay would never notice it."""
     if ctx.op.roll.new and (cluster := await helper.reach(ctx, ctx.op.roll.new)):
-        config = serve.config(service["spec"])
-        if names.GATE in (await cluster.serve())["applications"] and serve.GATE not in config["applications"]:
-            await cluster.deploy(config)
+        await cluster.open_gate(service["spec"])
 
 
 @step("Wait for the EndpointSlices to hold only the right pods", waits=True)

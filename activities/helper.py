@@ -16,7 +16,7 @@ from changeover.activities.ray import ENDED, Ray
 from changeover.activities.step import Context
 from changeover.activities.view import Reader
 from changeover.kinds import pods, ray
-from changeover.objects import Obj, Query
+from changeover.objects import Obj
 from changeover.records import Pin
 
 Task = Literal["Checkpoint", "Drain"]
@@ -62,7 +62,7 @@ class Helper:
 
 
 async def cluster_pods(ctx: Context, cluster: Pin, reader: Reader | None = None) -> list[Obj]:
-    return await (reader or ctx.kube).list(Query("Pod", ctx.op.namespace, labels=ray.selector([cluster.name])))
+    return await ctx.pods([ray.selector([cluster.name])], reader)
 
 
 async def reach(ctx: Context, cluster: Pin, reader: Reader | None = None) -> Ray | None:

@@ -32,8 +32,8 @@ async def hide(ctx: Context, cluster: Pin) -> None:
     await ctx.kube.edit(ctx.op.query(cluster), cluster.uid, lambda obj: labels if label(obj, ray.ORIGIN) else None)
 
 
-async def let_go(kube: Kube, where: Query, pinned: str, seen: Obj | None = None) -> None:
-    """Takes every hold of ours off. A live cluster keeps the guard's finalizer."""
+async def let_go(kube: Kube, where: Query, pinned: str) -> Obj | None:
+    """Takes every hold of ours off, and returns what is left. A live cluster keeps the guard's finalizer."""
 
     def change(obj: Obj) -> Obj | None:
         ours = (names.HOLD, names.GUARD) if deleting(obj) else (names.HOLD,)
@@ -43,7 +43,7 @@ async def let_go(kube: Kube, where: Query, pinned: str, seen: Obj | None = None)
         origin = {ray.ORIGIN: controller(obj)["name"]} if controller(obj).get("kind") == "RayService" else {}
         return {"metadata": {"finalizers": rest, "labels": {names.HOLD: None, **origin}}}
 
-    await kube.edit(where, pinned, change, seen)
+    return await kube.edit(where, pinned, change)
 
 
 async def in_batches(calls: Iterable[Awaitable[object]], size: int = 16) -> None:
@@ -81,7 +81,7 @@ async def empty(ctx: Context, pins: list[Pin], selectors: list[str]) -> None:
     hurried: set[str] = set()
 
     async def gone(view: View) -> str | None:
-        listed = [p for labels in selectors for p in await view.list(Query("Pod", ctx.op.namespace, labels=labels))]
+        listed = await ctx.pods(selectors, view)
         await hurry(ctx.kube, owners, [pod for pod in listed if uid(pod) not in hurried])
         hurried.update(map(uid, listed))
         return left_over(listed)

@@ -1,13 +1,13 @@
 """The Kubernetes API, on plain dictionaries. Every write, to Kubernetes or to Ray, goes through `Kube.write`."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, Self
 
 import aiohttp
+from pydantic_core import from_json
 from yarl import URL
 
 from changeover import kubeconfig, names
@@ -49,7 +49,7 @@ class Reply(NamedTuple):
     body: bytes
 
     def json(self) -> Any:
-        return json.loads(self.body)
+        return from_json(self.body)
 
 
 class Kube:
@@ -64,7 +64,7 @@ class Kube:
         self._login = await self._log_in()
         connector = aiohttp.TCPConnector(limit=0)
         self._session = aiohttp.ClientSession(
-            connector=connector, trust_env=True, read_bufsize=4 << 20, cookie_jar=aiohttp.DummyCookieJar()
+            connector=connector, read_bufsize=4 << 20, cookie_jar=aiohttp.DummyCookieJar()
         )
         return self
 
@@ -123,7 +123,7 @@ class Kube:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
             async for line in response.content:
-                event = json.loads(line)
+                event = from_json(line)
                 if event["type"] == "ERROR":
                     return
                 yield event["type"], event["object"]

@@ -2,6 +2,8 @@
 
 import ssl
 from typing import NamedTuple
+from urllib.parse import urlsplit
+from urllib.request import getproxies, proxy_bypass
 
 from changeover import kubeconfig
 from changeover.errors import Refused
@@ -34,4 +36,7 @@ async def log_in(cluster: kubeconfig.Cluster) -> Login:
         raise Refused(f"cannot load the credentials for {cluster.server}: {error}") from None
     token = settings.api_key.get("BearerToken")
     headers = {"Authorization": token.strip()} if token else {}
-    return Login(settings.host, headers, tls, settings.tls_server_name, settings.proxy)
+    # Looked up here, since aiohttp would do it in a thread for every request.
+    server = urlsplit(settings.host)
+    proxy = settings.proxy or (None if proxy_bypass(server.netloc) else getproxies().get(server.scheme))
+    return Login(settings.host, headers, tls, settings.tls_server_name, proxy)

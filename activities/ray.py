@@ -4,9 +4,11 @@ import base64
 from typing import Any, Self
 from urllib.parse import quote
 
+from changeover import names
 from changeover.activities.kube import ApiError, Call, Kube, Reply
 from changeover.kinds import ray
 from changeover.objects import Obj, Query, dig, label, name, namespace
+from changeover.plans import serve
 
 ENDED = ("STOPPED", "SUCCEEDED", "FAILED")
 
@@ -86,6 +88,14 @@ class Ray:
 
     async def deploy(self, config: Obj) -> None:
         await self._send(Call("PUT", "/api/serve/applications/", config, timeout=60))
+
+    async def open_gate(self, spec: Obj) -> bool:
+        """Takes off a gate that is not in the RayService's spec, which KubeRay would never notice. True if it did."""
+        config = serve.config(spec)
+        shut = serve.GATE not in config["applications"] and names.GATE in (await self.serve())["applications"]
+        if shut:
+            await self.deploy(config)
+        return shut
 
     async def _send(self, call: Call, allow: int = 200) -> Reply:
         path = proxy(self.head, ray.port(self.head, "dashboard", 8265), call.path)

@@ -18,7 +18,7 @@ from changeover.activities.snapshot import Gone, snapshot, target_query
 from changeover.activities.view import Check, Reader, View
 from changeover.errors import Failed, Refused
 from changeover.kinds import Kind, Snapshot, kind_of
-from changeover.objects import Obj, now, uid
+from changeover.objects import Obj, Query, now, uid
 from changeover.records import Operation
 
 log = logging.getLogger(__name__)
@@ -49,6 +49,10 @@ class Context:
 
     async def look(self, reader: Reader | None = None, *, references: bool = False) -> Snapshot:
         return await snapshot(reader or self.kube, await self.target(reader), references=references)
+
+    async def pods(self, selectors: list[str], reader: Reader | None = None) -> list[Obj]:
+        queries = (Query("Pod", self.op.namespace, labels=labels) for labels in selectors)
+        return [pod for where in queries for pod in await (reader or self.kube).list(where)]
 
     async def until(self, check: Check, timeout: float = math.inf, poll: float = 5) -> str | None:
         async with View(self.kube) as view:

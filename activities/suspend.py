@@ -13,9 +13,9 @@ from changeover.activities.step import Context, step
 from changeover.activities.view import View
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, kueue
-from changeover.objects import Obj, Patch, Query, deleting, finalizers, flagged, now, ref, uid
+from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, ref, uid
 from changeover.plans.resume import start_patch
-from changeover.records import Mark, Stop
+from changeover.records import Mark, Pin, Stop
 
 OPERATOR_SECONDS = 3.0
 KUEUE_SECONDS = 10.0
@@ -115,9 +115,9 @@ async def tear_down(ctx: Context) -> None:
             await _let_the_operator_empty(ctx)
         op.phase, op.stopped.freed_at = "freed", now()
         await ctx.write_down()
-    await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
+    left = await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
     if op.phase == "freed":
-        await _settle(ctx)
+        await _settle(ctx, [Pin.of(obj) for obj in left if obj and finalizers(obj)])
 
 
 async def _flag_at_last(ctx: Context) -> None:
@@ -132,7 +132,7 @@ async def _let_the_operator_empty(ctx: Context) -> None:
     stop = ctx.op.stop
 
     async def gone(view: View) -> str | None:
-        listed = [p for ls in stop.pods for p in await view.list(Query("Pod", ctx.op.namespace, labels=ls))]
+        listed = await ctx.pods(stop.pods, view)
         with suppress(Gone):
             s = await ctx.look(view)
             # If someone has resumed it already, the pods that are not terminating are the next run's.
@@ -146,12 +146,12 @@ async def _let_the_operator_empty(ctx: Context) -> None:
     await ctx.until(gone)
 
 
-async def _settle(ctx: Context) -> None:
-    """The GPUs are free. Sees the held objects gone too, and gives the operator a moment to say so."""
+async def _settle(ctx: Context, held_by_others: list[Pin]) -> None:
+    """The GPUs are free. Sees their owners gone too, and gives the operator a moment to say so."""
     op = ctx.op
 
     async def owners_gone(view: View) -> str | None:
-        for pin in op.stop.holds:
+        for pin in held_by_others:
             for obj in (obj for obj in await view.list(op.query(pin)) if uid(obj) == pin.uid):
                 return f"the pods are gone; {ref(obj)} waits for the finalizer {', '.join(finalizers(obj))}"
         return None

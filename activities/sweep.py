@@ -91,8 +91,5 @@ async def _open_gate(kube: Kube, service: Obj) -> bool:
         return True
     if head := ray.head((await snapshot(kube, service)).pods, rayservice.pending(service)):
         with suppress(ApiError):
-            cluster = await Ray.connect(kube, head)
-            if names.GATE in (await cluster.serve())["applications"]:
-                await cluster.deploy(serve.config(service["spec"]))
-                return True
+            return await (await Ray.connect(kube, head)).open_gate(service["spec"])
     return False

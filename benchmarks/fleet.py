@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 import aiohttp
+import psutil
 
 from benchmarks.bench import Bench, arguments, main
 from changeover import Fleet
@@ -52,11 +53,20 @@ async def metrics(bench: Bench) -> Counter[str]:
         )
 
 
+def cpu_seconds() -> Counter[str]:
+    """By program, for everything on this machine."""
+    used: Counter[str] = Counter()
+    for process in psutil.process_iter(["name", "cpu_times"]):
+        used[process.info["name"]] += sum(process.info["cpu_times"][:2])
+    return used
+
+
 async def ours(bench: Bench, size: int) -> float:
     await add_fleet(bench, size)
-    before, began = await metrics(bench), time.monotonic()
+    before, cpu, began = await metrics(bench), cpu_seconds(), time.monotonic()
     handle = await bench.client.start(Fleet(operation="suspend", namespace=bench.namespace, kinds=["rayjob"], all=True))
     seconds = await pods_left(bench, 0) - began
+    busiest = {name: round(used, 1) for name, used in (cpu_seconds() - cpu).most_common(8)}
     outcomes = Counter(member.outcome for member in (await handle.result()).members)
     used = await metrics(bench) - before
     requests = sum(value for name, value in used.items() if name.startswith("changeover_api_requests_total"))
@@ -66,6 +76,7 @@ async def ours(bench: Bench, size: int) -> float:
     print(f"ours, {size}: {seconds:.1f} s, {dict(outcomes)}")
     print(f"  per object: {seconds / size * 1000:.0f} ms, {requests / size:.1f} API requests, ", end="")
     print(f"{used['process_cpu_seconds_total'] / size * 1000:.0f} ms of the worker's CPU; seconds in steps {steps}")
+    print(f"  CPU seconds: {busiest}")
     print(
         f"  worker's peak memory {int(peak) // 1024} MB; longest history {max(r.history_length for r in runs)} events",
         flush=True,

@@ -94,10 +94,9 @@ class Changeover:
             return cls(temporal, task_queue=task_queue(), cluster=cluster, ui=_ui(temporal))
         from changeover.embedded import Home
 
-        home = Home.of(cluster := kubeconfig.require(context, kubeconfig_files))
-        server = await home.open(cluster)
-        temporal = await Client.connect(server["address"], data_converter=home.converter())
-        return cls(temporal, cluster=cluster, ui=server["ui"])
+        cluster = kubeconfig.require(context, kubeconfig_files)
+        server = await Home.of(cluster).open(cluster)
+        return cls(await Client.connect(server["address"]), cluster=cluster, ui=server["ui"])
 
     @overload
     async def run(self, request: ObjectRequest) -> Result: ...
@@ -125,7 +124,7 @@ class Changeover:
     async def promote(self, target: str, namespace: str | None = None) -> Handle[Result]:
         """Lets a paused rollout go on."""
         handle = await self.current(target, namespace, ("Rollout",))
-        await handle.workflow.signal("promote", "promote")
+        await handle.workflow.signal("promote")
         return handle
 
     async def abort(self, target: str, namespace: str | None = None) -> Handle[Result]:

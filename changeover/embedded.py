@@ -1,50 +1,20 @@
-"""With no Temporal configured, one is started in the background: one per cluster and identity.
-
-Its server has no login, and any user of the machine can reach its port. So every payload is signed with a key that
-only the owner can read, and the worker takes an unsigned one for null.
-"""
+"""With no Temporal configured, one is started in the background: one per cluster and identity."""
 
 import dataclasses
 import hashlib
-import hmac
 import json
 import os
-import secrets
 import time
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Self
 
 import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
-from temporalio.api.common.v1 import Payload
-from temporalio.converter import DataConverter, PayloadCodec, SerializationContext, WithSerializationContext
 
 from changeover import programs
 from changeover.kubeconfig import Cluster
 
 IDLE_SECONDS = "600"
-
-
-class Signer(PayloadCodec, WithSerializationContext):
-    """Leaves the data as it is, so that the history UI can still show it."""
-
-    def __init__(self, key: bytes, purpose: str = "") -> None:
-        self._key, self._purpose = key, purpose
-
-    def with_context(self, context: SerializationContext) -> Self:
-        """What is signed for one workflow, or for one of its steps, is good for no other."""
-        return type(self)(self._key, repr([getattr(context, part, None) for part in ("workflow_id", "activity_type")]))
-
-    def _sign(self, payload: Payload) -> bytes:
-        return hmac.new(self._key, f"{self._purpose}\0".encode() + payload.data, "sha256").hexdigest().encode()
-
-    async def encode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        return [Payload(data=p.data, metadata={**p.metadata, "signature": self._sign(p)}) for p in payloads]
-
-    async def decode(self, payloads: Sequence[Payload]) -> list[Payload]:
-        null = Payload(metadata={"encoding": b"binary/null"})
-        return [p if hmac.compare_digest(p.metadata.get("signature", b""), self._sign(p)) else null for p in payloads]
 
 
 class Home:
@@ -63,9 +33,6 @@ class Home:
         path = platformdirs.user_state_path("changeover") / identity[:16]
         path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return cls(path)
-
-    def converter(self) -> DataConverter:
-        return dataclasses.replace(DataConverter.default, payload_codec=Signer((self.path / "key").read_bytes()))
 
     def publish(self, address: str, ui: str) -> None:
         draft = self.address.with_suffix(".new")
@@ -91,8 +58,6 @@ class Home:
             return dict(json.loads(self.address.read_text()))
 
     async def _start(self, cluster: Cluster) -> None:
-        if not (key := self.path / "key").exists():
-            key.write_bytes(secrets.token_bytes(32))
         idle = os.environ.get("CHANGEOVER_IDLE_SECONDS", IDLE_SECONDS)
         arguments = [
             str(self.path),

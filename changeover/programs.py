@@ -8,13 +8,14 @@ import socket
 import subprocess
 import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import ExitStack, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
 
+from changeover import seclusion
 from changeover.errors import Failed
 
 _PACKAGES = {
@@ -32,6 +33,7 @@ _TEMPORAL_SETTINGS = (
     "matching.numTaskqueueReadPartitions=1",
     "matching.numTaskqueueWritePartitions=1",
 )
+_TEMPORAL_VARIABLES = {"TEMPORAL_VERSION_CHECK_DISABLED": "1", "GOGC": "300"}
 
 
 async def find(program: str, package: str | None = None) -> str:
@@ -64,7 +66,7 @@ def free_ports(count: int) -> list[int]:
 
 @asynccontextmanager
 async def running(
-    command: Sequence[str], log: Path, env: dict[str, str] | None = None
+    command: Sequence[str], log: Path, env: dict[str, str] | None = None, sockets: Sequence[socket.socket] = ()
 ) -> AsyncIterator[asyncio.subprocess.Process]:
     """Runs a program that ends when we do, even if we are killed: a shell beside it waits for our pipe to close."""
     tether = 'exec 3<&0; (read _ <&3; kill -9 0) & exec "$@" </dev/null 3<&-'
@@ -75,6 +77,7 @@ async def running(
             stdout=output,
             stderr=output,
             env=os.environ | (env or {}),
+            pass_fds=[sock.fileno() for sock in sockets],
             start_new_session=True,
         )
     try:
@@ -115,14 +118,20 @@ def is_held(lock: Path) -> bool:
 
 async def wait_until(ready: Callable[[], Awaitable[object]], process: asyncio.subprocess.Process, log: Path) -> None:
     """Calls `ready` until it stops raising."""
-    for _ in range(1800):
-        with suppress(Exception):
-            await ready()
-            return
-        if process.returncode is not None:
-            break
-        await asyncio.sleep(0.05)
-    raise Failed(f"{log.stem} did not start:\n{log.read_text(errors='replace')[-1500:]}")
+
+    async def poll() -> None:
+        while True:
+            with suppress(Exception):
+                await ready()
+                return
+            await asyncio.sleep(0.02)
+
+    tasks = [asyncio.create_task(poll()), asyncio.create_task(process.wait())]
+    done, _ = await asyncio.wait(tasks, timeout=120, return_when=asyncio.FIRST_COMPLETED)
+    for task in tasks:
+        task.cancel()
+    if tasks[0] not in done:
+        raise Failed(f"{log.stem} did not start:\n{log.read_text(errors='replace')[-1500:]}")
 
 
 class TemporalServer(NamedTuple):
@@ -132,20 +141,32 @@ class TemporalServer(NamedTuple):
 
 
 @asynccontextmanager
-async def temporal_server(program: str, folder: Path, ports: Sequence[int] = ()) -> AsyncIterator[TemporalServer]:
+async def temporal_server(
+    program: str, folder: Path, ports: Sequence[int] = (0, 0), *, secluded: bool = False
+) -> AsyncIterator[TemporalServer]:
+    """A secluded server's ports stay ours even if it dies, so that nobody else can pose as it."""
     from temporalio.client import Client
 
-    port, ui_port = ports or free_ports(2)
-    command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
-    command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
-    command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
-    command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
-    address, log = f"127.0.0.1:{port}", folder / "temporal.log"
+    async with AsyncExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", port))) for port in ports]
+        port, ui_port = (sock.getsockname()[1] for sock in sockets)
+        command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
+        command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
+        command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
+        command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
+        address, log = f"127.0.0.1:{port}", folder / "temporal.log"
+        if secluded:
+            command = seclusion.command(os.getuid(), sockets, command)
+        else:
+            sockets.clear()
+            await stack.aclose()
 
-    async def ready() -> None:
-        (await asyncio.open_connection("127.0.0.1", port))[1].close()
-        await (await Client.connect(address)).count_workflows()
+        async def ready() -> None:
+            reader, writer = await asyncio.open_connection("127.0.0.1", port)
+            with closing(writer):
+                await reader.readexactly(1)  # gRPC speaks first, and the client is slow to give up
+            await (await Client.connect(address)).count_workflows()
 
-    async with running(command, log, {"TEMPORAL_VERSION_CHECK_DISABLED": "1"}) as process:
-        await wait_until(ready, process, log)
-        yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)
+        async with running(command, log, _TEMPORAL_VARIABLES, sockets) as process:
+            await wait_until(ready, process, log)
+            yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)

@@ -218,12 +218,14 @@ class Rollout(ObjectRequest, Checks):
     """Go back if the new cluster is not serving in this time."""
 
 
-class Guard(ObjectRequest):
+class GuardOptions(Model):
+    cap: Seconds = 60.0
+
+
+class Guard(ObjectRequest, GuardOptions):
     """Care for a change that someone else made. Only workers send this."""
 
     action = "guard"
-
-    cap: Seconds = 60.0
 
 
 class Fleet(Request, StopOptions, StartOptions):

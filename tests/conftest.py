@@ -31,6 +31,7 @@ def pytest_addoption(parser):
     parser.addoption("--image", default=Samples.image, help="a Ray image that it can run")
     parser.addoption("--other-image", default="rayproject/ray:2.61.0-py311", help="another one")
     parser.addoption("--no-token-auth", action="store_true", help="for KubeRay before 1.5.1, or Ray before 2.52")
+    parser.addoption("--kuberay", default="1.7", help="the cluster's version of it")
     parser.addoption("--operator-pid", type=int, help="KubeRay's process, for the tests that stop it")
     parser.addoption("--deployed", metavar="NAMESPACE", help="use the chart's workers, at TEMPORAL_ADDRESS")
     parser.addoption("--all-faults", action="store_true", help="crash around every write, not a sample")
@@ -68,8 +69,12 @@ def pytest_collection_modifyitems(config, items):
     left_out |= {"stops_operator"} if real and not config.option.operator_pid else set()
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
-    left_out |= set() if config.option.all_faults else {"all_faults"}
-    dropped = [item for item in items if left_out & {mark.name for mark in item.iter_markers()}]
+    kuberay = tuple(map(int, config.option.kuberay.split(".")))
+
+    def applies(mark):
+        return mark.args[0] <= kuberay if mark.name == "kuberay" else mark.name not in left_out
+
+    dropped = [item for item in items if not all(map(applies, item.iter_markers()))]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
 

@@ -361,6 +361,8 @@ async def _clean_up(env):
             await kube.edit(
                 query(obj), uid(obj), lambda o: {"metadata": {"finalizers": None}} if finalizers(o) else None
             )
+    if not env.real:  # deleting a namespace costs more than most tests, and the stack is thrown away
+        return
     for kind in ("Namespace", "ClusterQueue", "ResourceFlavor"):
         for obj in await kube.list(Query(kind, name=env.ns)):
             await kube.delete(query(obj), uid(obj))

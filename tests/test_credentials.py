@@ -5,6 +5,7 @@ import pytest
 
 from changeover import kubeconfig
 from changeover.activities.kube import ApiError, Kube
+from changeover.activities.login import log_in
 from changeover.objects import Query
 from tests.harness import eventually
 
@@ -38,3 +39,10 @@ async def test_a_rejected_credential_is_renewed_but_never_for_another_server(env
         path.write_text(json.dumps(config))
         assert not await kube._renew(older_than=0)
         assert await kube.list(Query("ConfigMap", env.ns))
+
+
+@pytest.mark.parametrize(("no_proxy", "used"), [("example.com", "http://127.0.0.1:1"), ("127.0.0.1", None)])
+async def test_the_proxy_variables_are_obeyed(servers, monkeypatch, no_proxy, used):
+    monkeypatch.setenv("https_proxy", "http://127.0.0.1:1")
+    monkeypatch.setenv("no_proxy", no_proxy)
+    assert (await log_in(kubeconfig.require(files=servers.kubeconfig))).proxy == used

@@ -4,6 +4,7 @@ import re
 import shutil
 import sys
 import zipfile
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,7 +12,6 @@ import yaml
 from prometheus_client import generate_latest
 
 from changeover import permissions, programs
-from changeover.activities import metrics
 from changeover.activities.kube import Call
 from tests.harness import run
 
@@ -74,11 +74,9 @@ async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_st
 async def test_the_alerts_name_only_metrics_that_exist():
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
-    assert (
-        metrics.OPERATIONS
-        and len(used) == 4
-        and used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
-    )
+    import_module("changeover.activities.metrics")
+    assert len(used) == 4
+    assert used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
 
 
 async def test_the_wheel_holds_one_top_level_package_with_everything_in_it(tmp_path):

@@ -4,16 +4,18 @@ import asyncio
 import json
 import os
 import signal
+import socket
 import stat
+import sys
 from contextlib import suppress
 
+import aiohttp
+import psutil
 import pytest
-from temporalio.api.workflowservice.v1 import StartWorkflowExecutionRequest
-from temporalio.client import Client, WorkflowFailureError
 
-from changeover import programs
+from changeover import programs, seclusion
 from changeover.objects import flagged
-from tests.harness import BIN, eventually
+from tests.harness import BIN, eventually, run
 
 pytestmark = pytest.mark.local_only
 
@@ -83,30 +85,47 @@ async def test_a_killed_server_carries_on_from_its_file_and_on_its_own_cluster(e
     await env.settled()
 
 
-async def test_another_user_of_the_machine_can_neither_start_nor_replay_an_operation(env, embedded):
+async def test_the_server_has_no_port_on_the_machine_and_its_owner_can_use_temporal_on_it(env, embedded):
     target = await env.add_kind("jobset")
-    first = (await embedded.cli("suspend", target, "--no-wait")).out.strip()
-    assert (await embedded.cli("resume", target)).status == 0
+    ui = (await embedded.cli("ui")).out.strip()
     assert stat.S_IMODE(embedded.home.stat().st_mode) == 0o700
-    stranger = await Client.connect(embedded.server["address"])
+    (server,) = (p for p in psutil.Process(embedded.server["pid"]).children(recursive=True) if p.name() == "temporal")
+    assert os.readlink(f"/proc/{server.pid}/ns/net") != os.readlink("/proc/self/ns/net")
 
-    with pytest.raises(WorkflowFailureError):
-        await stranger.execute_workflow(
-            "Suspend", {"target": target, "namespace": env.ns}, id="x", task_queue="changeover"
-        )
-    began = (
-        (await stranger.get_workflow_handle(first).fetch_history())
-        .events[0]
-        .workflow_execution_started_event_attributes
-    )
-    assert target.encode() in began.input.payloads[0].data  # readable, for the UI
-    for name in (first, "another id"):
-        copy = {field: getattr(began, field) for field in ("workflow_type", "task_queue", "input")}
-        await stranger.workflow_service.start_workflow_execution(
-            StartWorkflowExecutionRequest(namespace="default", workflow_id=name, request_id=name, **copy)
-        )
-        with pytest.raises(WorkflowFailureError):
-            await stranger.get_workflow_handle(name).result()
+    request = json.dumps({"target": target, "namespace": env.ns})
+    command = ["workflow", "execute", "--type=Suspend", "-t=changeover", f"--input={request}"]
+    ran = await run(env.servers.temporal_program, *command, f"--address={embedded.server['address']}")
 
+    assert ran.status == 0, ran.err
+    assert await env.none("Pod")
+    async with aiohttp.request("GET", ui) as page:
+        assert page.status == 200
+
+
+@pytest.mark.parametrize("caller", ["the owner", "another user"])
+async def test_only_the_owners_connections_reach_a_secluded_server(tmp_path, caller):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port, log = listener.getsockname()[1], tmp_path / "log"
+        server = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.1", "-d", str(tmp_path), str(port)]
+        owner = os.getuid() + (caller == "another user")
+        async with programs.running(seclusion.command(owner, [listener], server), log, sockets=[listener]):
+            await eventually(lambda: "Serving HTTP" in log.read_text())
+            with socket.create_connection(("127.0.0.1", port)) as hasty:  # gone before anyone can ask whose it is
+                hasty.sendall(b"GET /hasty HTTP/1.0\r\n\r\n")
+            with suppress(aiohttp.ClientError):
+                async with aiohttp.request("GET", f"http://127.0.0.1:{port}/patient"):
+                    pass
+    assert ("/patient" in log.read_text()) if caller == "the owner" else ("GET" not in log.read_text())
+
+
+async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has_one_user(env, embedded):
+    target = await env.add_kind("jobset")
+    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'
+    command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", BIN / "changeover", "suspend", target]
+
+    refused = await run(*command, env=env.variables | embedded.variables)
+
+    assert refused.status == 1 and f"{seclusion.SOLE_USER}=1" in refused.err
     assert not flagged(await env.get(target))
-    assert len(await env.all("Pod")) == 2
+    assert (await run(*command, env=env.variables | embedded.variables | {seclusion.SOLE_USER: "1"})).status == 0
+    assert await env.none("Pod")

@@ -68,7 +68,6 @@ def _bind(step: Step, kube: Kube) -> Callable[..., Any]:
             raise ApplicationError(message, type="Failed", non_retryable=not op.must_finish) from None
         finally:
             heart.cancel()
-        # Wrapped, so that a step's signed input cannot be passed off as its result.
-        return {"after": op.model_dump(mode="json", exclude_defaults=True)}
+        return op.model_dump(mode="json", exclude_defaults=True)
 
     return run

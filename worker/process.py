@@ -1,10 +1,11 @@
 """Runs a worker until it is told to stop."""
 
 import asyncio
+import gc
 import json
 import logging
 import signal
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
 
@@ -13,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from temporalio import activity
 from temporalio.client import Client
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
-from temporalio.worker import Interceptor, Worker
+from temporalio.worker import Worker
 
 from changeover.worker.plugin import ChangeoverPlugin
 
@@ -44,14 +45,11 @@ def log_as_json() -> None:
     logging.getLogger("temporalio.activity").setLevel(logging.ERROR)  # it warns of every refusal, with a traceback
 
 
-def make_worker(
-    client: Client, task_queue: str, plugin: ChangeoverPlugin, interceptors: Sequence[Interceptor] = ()
-) -> Worker:
+def make_worker(client: Client, task_queue: str, plugin: ChangeoverPlugin) -> Worker:
     return Worker(
         client,
         task_queue=task_queue,
         plugins=[plugin],
-        interceptors=interceptors,
         # Steps mostly wait. With few slots, those that wait for a turn would starve the one that holds it.
         max_concurrent_activities=5000,
         max_cached_workflows=300,
@@ -70,6 +68,7 @@ def on_signal() -> asyncio.Event:
 
 
 async def run(worker: Worker, stop: asyncio.Event) -> None:
+    gc.freeze()  # or every full collection walks all that was imported
     running, stopped = asyncio.create_task(worker.run()), asyncio.create_task(stop.wait())
     log.info("serving task queue %s", worker.task_queue)
     await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)

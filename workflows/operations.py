@@ -48,7 +48,7 @@ class Rollout:
         return await operate(requests.Rollout, request, lambda turn: sequences.roll(turn, lambda: self.promoted))
 
     @workflow.signal
-    def promote(self, word: Any = None) -> None:
+    def promote(self, *_: Any) -> None:
         self.promoted = True
 
 

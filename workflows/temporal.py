@@ -65,7 +65,7 @@ class InTemporal(Turn):
                 self.heed_cancel()
                 return
         try:
-            must_finish, self.op = self.op.must_finish, Operation.model_validate(activity.result()["after"])
+            must_finish, self.op = self.op.must_finish, Operation.model_validate(activity.result())
             self.op.must_finish = must_finish
         except ActivityError as error:
             cause = error.cause if isinstance(error.cause, ApplicationError) else ApplicationError(str(error))

@@ -14,7 +14,7 @@ from pydantic import BaseModel
 from changeover import kubeconfig
 from changeover.cli import KUBE_OPTIONS
 from changeover.errors import Failed, Refused, Unsuccessful
-from changeover.requests import ObjectRequest
+from changeover.requests import ObjectRequest, Request
 from changeover.words import span
 
 if TYPE_CHECKING:
@@ -91,7 +91,7 @@ class Invocation:
     @property
     def namespace(self) -> str:
         chosen = self.given_namespace or (self.cluster.namespace if self.cluster else "default")
-        return ObjectRequest.parse({"target": "rayjob/any", "namespace": chosen}).namespace
+        return Request.parse({"namespace": chosen}).namespace
 
     async def client(self) -> "Changeover":
         from changeover.client import Changeover

@@ -11,7 +11,7 @@ from changeover.cli import show
 from changeover.cli.options import Invocation, command, target
 from changeover.errors import Refused
 from changeover.objects import uid
-from changeover.requests import Guard, ObjectRequest
+from changeover.requests import GuardOptions, Request
 from changeover.results import Result
 
 _NAMESPACES = click.Option(
@@ -32,11 +32,11 @@ _CAP = click.Option(
 
 def _namespaces(call: Invocation, listed: str) -> list[str]:
     names = [name.strip() for name in listed.split(",") if name.strip()] or list(filter(None, [call.given_namespace]))
-    return [ObjectRequest.parse({"target": "rayjob/any", "namespace": name}).namespace for name in names]
+    return [Request.parse({"namespace": name}).namespace for name in names]
 
 
 def _cap(text: str) -> float:
-    return Guard.parse({"target": "rayjob/any", "cap": text}).cap
+    return GuardOptions.parse({"cap": text}).cap
 
 
 @command(

@@ -106,7 +106,7 @@ class ControlPlane:
                 assert await kube.get(Query("Namespace", name="default"))
 
         await programs.wait_until(
-            ready, await self._api_server.enter_async_context(programs.running(command, log)), log
+            ready, await self._api_server.enter_async_context(programs.running(command, log, {"GOGC": "300"})), log
         )
 
 

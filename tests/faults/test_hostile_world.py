@@ -159,7 +159,6 @@ async def test_a_rollout_outlasts_an_operator_that_is_down_and_can_go_back_witho
     await env.assert_one_cluster(target, spec, old)
 
 
-@pytest.mark.all_faults
 async def test_a_suspend_outlasts_restarts_of_the_api_server_and_of_temporal(servers):
     async with AsyncExitStack() as exits:
         folder, ports = Path(exits.enter_context(tempfile.TemporaryDirectory())), programs.free_ports(2)

@@ -9,7 +9,9 @@ from changeover.objects import annotation, uid
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
-@each_kind
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=[pytest.mark.kuberay((1, 7))] * (kind == "rayservice")) for kind in KINDS]
+)
 async def test_suspend_ends_every_pod_and_resume_puts_everything_back(env, kind):
     target = await env.add_kind(kind)
     before = await env.look(target)

@@ -41,7 +41,14 @@ async def test_a_job_resumes_from_the_step_that_it_saved_though_the_worker_is_ki
     assert await eventually(lambda: env.driver_says(target, "starting at step")) == step
 
 
-@pytest.mark.parametrize(("mode", "token"), [("HTTPMode", False), ("SidecarMode", True), ("InteractiveMode", True)])
+@pytest.mark.parametrize(
+    ("mode", "token"),
+    [
+        ("HTTPMode", False),
+        pytest.param("SidecarMode", True, marks=pytest.mark.kuberay((1, 5))),
+        ("InteractiveMode", True),
+    ],
+)
 async def test_every_submission_mode_saves_and_resumes(env, mode, token):
     env.samples = type(env.samples)(env.ns, env.samples.image, token and env.samples.token_auth)
     target = await add_job(env, submissionMode=mode)
@@ -184,6 +191,7 @@ async def test_a_pod_that_will_not_go_is_named_and_never_forced(env):
     assert await env.none("Pod")
 
 
+@pytest.mark.kuberay((1, 5))
 async def test_resume_rescues_a_job_from_validation_failed(env):
     target = await add_job(env)
     before = await env.look(target)

@@ -231,6 +231,7 @@ async def test_someone_elses_change_is_named_and_left_with_no_hold_gate_or_aband
     await eventually(theirs)
 
 
+@pytest.mark.kuberay((1, 7))
 async def test_suspending_a_service_lets_its_requests_finish(env):
     target, _, _ = await add_service(env)
     stream = asyncio.create_task(env.request(target, stream=10))

@@ -1,0 +1,81 @@
+"""Runs a server that has no login where only its owner can reach it.
+
+The server gets a network of its own, so none of its ports is on the machine's loopback. This process joins it there,
+bringing sockets that listen outside, and relays the connections that the kernel says are the owner's.
+"""
+
+import asyncio
+import ctypes
+import fcntl
+import os
+import socket
+import struct
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TextIO
+
+_NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+_ESTABLISHED = "01"  # a socket that has closed no longer says whose it was
+
+SOLE_USER = "CHANGEOVER_SOLE_USER"
+
+
+def command(owner: int, listeners: Sequence[socket.socket], server: Sequence[str]) -> list[str]:
+    """The listeners must be inherited, and the server must listen on the same addresses."""
+    descriptors = ",".join(str(listener.fileno()) for listener in listeners)
+    return [sys.executable, "-m", __name__, str(owner), descriptors, *server]
+
+
+def _leave_the_machines_network() -> None:
+    if ctypes.CDLL(None, use_errno=True).unshare(_NEW_USER_AND_NETWORK):
+        raise OSError(os.strerror(ctypes.get_errno()))
+    with socket.socket() as any_socket:
+        fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+def _caller(table: TextIO, connection: asyncio.StreamWriter) -> int | None:
+    """The user at the other end, from the kernel's table of the outer network's sockets."""
+    ends = map(connection.get_extra_info, ("peername", "sockname"))
+    wanted = [f"{int.from_bytes(socket.inet_aton(host), sys.byteorder):08X}:{port:04X}" for host, port in ends]
+    table.seek(0)
+    return next((int(row[7]) for row in map(str.split, table) if row[1:4] == [*wanted, _ESTABLISHED]), None)
+
+
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
+    with suppress(OSError):
+        while data := await source.read(1 << 16):
+            sink.write(data)
+            await sink.drain()
+    sink.close()
+
+
+async def _serve(owner: int, table: TextIO, listeners: list[socket.socket], server: Sequence[str]) -> int:
+    async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        with suppress(OSError):
+            if _caller(table, writer) == owner:
+                answers, inside = await asyncio.open_connection(*writer.get_extra_info("sockname"))
+                await asyncio.gather(_copy(reader, inside), _copy(answers, writer))
+        writer.close()
+
+    for listener in listeners:
+        await asyncio.start_server(relay, sock=listener)
+    return await (await asyncio.create_subprocess_exec(*server)).wait()
+
+
+def main(owner: str, descriptors: str, *server: str) -> None:
+    listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors.split(",")]
+    try:
+        table = open("/proc/net/tcp")  # noqa: SIM115 (opened outside, it goes on describing the outside)
+        _leave_the_machines_network()
+    except OSError as error:
+        sys.exit(
+            f"other users of this machine could not be kept out, since it allows no private network ({error}). "
+            f"Set TEMPORAL_ADDRESS; or, if the machine is yours alone, {SOLE_USER}=1"
+        )
+    sys.exit(asyncio.run(_serve(int(owner), table, listeners, server)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
