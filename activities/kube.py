@@ -20,6 +20,7 @@ from changeover.redaction import redact
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
 LOGIN_SECONDS = 600
+DISCOVERY_SECONDS = 10
 
 
 class ApiError(Exception):
@@ -118,7 +119,9 @@ class Kube:
         """Ends in time, even if the connection has gone silent."""
         params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
         params |= _selector(where)
-        path = await self.path(where._replace(name=""))
+        if not (path := await self.path(where._replace(name=""))):
+            await asyncio.sleep(DISCOVERY_SECONDS)  # its kind is not installed
+            return
         async with self._open(Call("GET", path, params=params, timeout=seconds + 5)) as response:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
@@ -199,10 +202,10 @@ class Kube:
         return "/" + "/".join(filter(None, parts))
 
     async def groups(self) -> dict[str, str]:
-        """The installed API groups, each with its preferred version."""
-        if time.monotonic() - self._discovered > 10:
+        """The API groups, each with its preferred version. None is forgotten: a restarting server lists too few."""
+        if time.monotonic() - self._discovered > DISCOVERY_SECONDS:
             listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
-            self._groups = {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
+            self._groups |= {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
             self._discovered = time.monotonic()
         return self._groups
 

@@ -97,9 +97,6 @@ class View:
 
     async def _follow(self, where: Query, mirror: _Mirror) -> None:
         try:
-            if not await self._kube.path(where):
-                await asyncio.sleep(10)  # its kind is not installed
-                return
             async for event, obj in self._kube.watch(where, mirror.version):
                 if event == "DELETED":
                     mirror.objects.pop(uid(obj), None)

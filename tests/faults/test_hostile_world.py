@@ -12,7 +12,7 @@ from temporalio.client import Client
 
 from changeover import Failed, Refused, Resume, Rollout, Suspend, programs
 from changeover.activities import kube as kube_module
-from changeover.activities.kube import ApiError, Call
+from changeover.activities.kube import ApiError, Call, Reply
 from changeover.activities.view import View
 from changeover.local.stack import ControlPlane
 from changeover.objects import Query, deleting, query, uid
@@ -80,6 +80,19 @@ async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch,
         for obj in await env.all("ConfigMap"):
             await env.kube.delete(query(obj), uid(obj))
         assert await waiting is None
+
+
+async def test_a_kind_that_drops_out_of_discovery_is_still_read(env, monkeypatch):
+    await env.add_queue(gpus=1)
+    real = kube_module.Kube.read
+
+    async def restarting(self, call):
+        return Reply(200, b'{"groups": []}') if call.path == "/apis" else await real(self, call)
+
+    monkeypatch.setattr(kube_module.Kube, "read", restarting)
+    monkeypatch.setattr(kube_module, "DISCOVERY_SECONDS", 0)
+    assert len(await env.all("LocalQueue")) == 1
+    assert [event async for event in env.kube.watch(Query("HTTPRoute", env.ns), "")] == []
 
 
 async def test_a_withdrawn_permission_is_named_and_the_suspend_ends_when_it_is_back(env):
