@@ -108,9 +108,13 @@ async def stand_down(ctx: Context) -> None:
 
 @step("Give the job notice, and time to save")
 async def checkpoint(ctx: Context) -> None:
+    if ctx.op.phase == "committed":
+        await save_logs(ctx, None if ctx.op.stopped.saved else await _let_it_save(ctx))
+
+
+async def _let_it_save(ctx: Context) -> Ray | None:
+    """Returns the cluster, if it was reached."""
     op, stop = ctx.op, ctx.op.stop
-    if op.phase != "committed" or op.stopped.saved:
-        return
     if not stop.deadline:
         stop.deadline = now() + timedelta(seconds=stop.timeout)
         await ctx.write_down()
@@ -124,7 +128,7 @@ async def checkpoint(ctx: Context) -> None:
     op.stopped.saved = [Saved.model_validate({"job": job, **unfinished, **state}) for job, state in states.items()]
     if op.stopped.saved:
         await ctx.write_down()
-    await save_logs(ctx, watch.cluster)
+    return watch.cluster
 
 
 class _Watch:

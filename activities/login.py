@@ -17,9 +17,14 @@ class Login(NamedTuple):
     proxy: str | None
 
 
+def load_library() -> None:
+    """Takes half a second, which a caller that is waiting for something else may as well spend now."""
+    import kubernetes.aio.config  # noqa: F401
+
+
 async def log_in(cluster: kubeconfig.Cluster) -> Login:
     """Reads the credentials afresh, running any exec plugin, and only ever for the same server."""
-    # Imported here because it takes a second, and most commands never get this far.
+    # Imported here because most commands never get this far.
     from kubernetes.aio import client, config
     from kubernetes.aio.client.rest import RESTClientObject
 

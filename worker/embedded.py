@@ -11,6 +11,7 @@ from filelock import FileLock, Timeout
 from temporalio.client import Client
 
 from changeover import kubeconfig, names, programs, seclusion
+from changeover.activities import login
 from changeover.embedded import Home
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
@@ -23,6 +24,7 @@ class Plugin(ChangeoverPlugin):
 
 
 async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_seconds: float) -> None:
+    asyncio.get_running_loop().call_soon(login.load_library)  # while the server starts
     secluded = os.environ.get(seclusion.SOLE_USER) != "1"
     async with programs.temporal_server(temporal, home.path, secluded=secluded) as server:
         client = await Client.connect(server.address)

@@ -8,6 +8,7 @@ import signal
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from datetime import UTC, datetime, timedelta
+from importlib.metadata import version
 
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -50,6 +51,7 @@ def make_worker(client: Client, task_queue: str, plugin: ChangeoverPlugin) -> Wo
         client,
         task_queue=task_queue,
         plugins=[plugin],
+        build_id=f"changeover {version('changeover')}",  # the default hashes every module, for a third of a second
         # Steps mostly wait. With few slots, those that wait for a turn would starve the one that holds it.
         max_concurrent_activities=5000,
         max_cached_workflows=300,

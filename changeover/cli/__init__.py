@@ -1,5 +1,7 @@
 """The `changeover` command. Each subcommand is imported only when it is run, so that `--help` is instant."""
 
+import atexit
+import gc
 from importlib import import_module
 from typing import Any
 
@@ -48,6 +50,9 @@ class _Lazy(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Searching for garbage among what is imported, and again at exit, would be a fifth of a short command.
+        gc.set_threshold(50_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except Unsuccessful as error:
