@@ -87,7 +87,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
             for obj, verbs in ((job, ["suspend", "resume", "restart"]), (service, ["rollout"])):
                 await bench.running(target := await bench.add(obj))
                 times: dict[str, dict[str, list[tuple[float, float]]]] = defaultdict(lambda: defaultdict(list))
-                for way in [way for way in ways for _ in range(1 if "cold" in way else options.rounds)]:
+                for way in [name for name in ways for _ in range(1 if "cold" in name else options.rounds)]:
                     for verb in verbs:
                         if "cold" in way:
                             await stop(home)

@@ -8,16 +8,19 @@ import asyncio
 import ctypes
 import fcntl
 import os
+import re
 import socket
 import struct
 import sys
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import closing, suppress
 from typing import TextIO
 
 _NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _ESTABLISHED = "01"  # a socket that has closed no longer says whose it was
+# A web page can make the owner's browser call here, but only under the page's own host name.
+_LOCAL = re.compile(rb"\APRI \* HTTP/2|\r\nHost: (127\.0\.0\.1|localhost):\d+\r\n", re.IGNORECASE)
 
 SOLE_USER = "CHANGEOVER_SOLE_USER"
 
@@ -43,21 +46,23 @@ def _caller(table: TextIO, connection: asyncio.StreamWriter) -> int | None:
     return next((int(row[7]) for row in map(str.split, table) if row[1:4] == [*wanted, _ESTABLISHED]), None)
 
 
-async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter) -> None:
-    with suppress(OSError):
+async def _copy(source: asyncio.StreamReader, sink: asyncio.StreamWriter, *, requests: bool) -> None:
+    with closing(sink), suppress(OSError, EOFError, asyncio.LimitOverrunError):
+        if requests:
+            if not _LOCAL.search(head := await source.readuntil(b"\r\n\r\n")):
+                return
+            sink.write(head)
         while data := await source.read(1 << 16):
             sink.write(data)
             await sink.drain()
-    sink.close()
 
 
 async def _serve(owner: int, table: TextIO, listeners: list[socket.socket], server: Sequence[str]) -> int:
     async def relay(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-        with suppress(OSError):
+        with closing(writer), suppress(OSError):
             if _caller(table, writer) == owner:
                 answers, inside = await asyncio.open_connection(*writer.get_extra_info("sockname"))
-                await asyncio.gather(_copy(reader, inside), _copy(answers, writer))
-        writer.close()
+                await asyncio.gather(_copy(reader, inside, requests=True), _copy(answers, writer, requests=False))
 
     for listener in listeners:
         await asyncio.start_server(relay, sock=listener)

@@ -102,20 +102,19 @@ async def test_the_server_has_no_port_on_the_machine_and_its_owner_can_use_tempo
         assert page.status == 200
 
 
-@pytest.mark.parametrize("caller", ["the owner", "another user"])
-async def test_only_the_owners_connections_reach_a_secluded_server(tmp_path, caller):
+@pytest.mark.parametrize("caller", ["the owner", "another user", "a web page"])
+async def test_only_the_owners_own_requests_reach_a_secluded_server(tmp_path, caller):
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port, log = listener.getsockname()[1], tmp_path / "log"
         server = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.1", "-d", str(tmp_path), str(port)]
         owner = os.getuid() + (caller == "another user")
+        host = f"{'example.com' if caller == 'a web page' else '127.0.0.1'}:{port}"
         async with programs.running(seclusion.command(owner, [listener], server), log, sockets=[listener]):
             await eventually(lambda: "Serving HTTP" in log.read_text())
-            with socket.create_connection(("127.0.0.1", port)) as hasty:  # gone before anyone can ask whose it is
-                hasty.sendall(b"GET /hasty HTTP/1.0\r\n\r\n")
             with suppress(aiohttp.ClientError):
-                async with aiohttp.request("GET", f"http://127.0.0.1:{port}/patient"):
+                async with aiohttp.request("GET", f"http://127.0.0.1:{port}/", headers={"Host": host}):
                     pass
-    assert ("/patient" in log.read_text()) if caller == "the owner" else ("GET" not in log.read_text())
+    assert ("GET" in log.read_text()) == (caller == "the owner")
 
 
 async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has_one_user(env, embedded):
