@@ -10,6 +10,7 @@ import yaml
 
 from changeover.errors import Refused
 from changeover.objects import Obj, dig
+from changeover.words import some
 
 LARGEST_FILE = 1 << 20
 DEEPEST = 64
@@ -107,7 +108,9 @@ def rayservice(text: str | bytes, name: str, namespace: str) -> Obj:
     if found and not here:
         raise Refused(f"the manifest puts {name} in namespace {found[0]['metadata']['namespace']}, not {namespace}")
     if len(here) != 1:
-        raise Refused(f"the manifest must hold one RayService named {name}, and holds {len(here)}")
+        names = (f"{dig(o, 'kind')}/{dig(o, 'metadata', 'name', default='')}" for o in objects if dig(o, "kind"))
+        held = some(ascii(each[:80]) for each in names) or "nothing with a kind"
+        raise Refused(f"the manifest must hold one RayService named {name}, and holds {held}")
     if not isinstance(here[0].get("spec"), dict):
         raise Refused(f"the manifest's RayService {name} has no spec")
     metadata = {key: value for key, value in here[0]["metadata"].items() if key in ("name", "labels")}

@@ -34,9 +34,10 @@ def test_a_manifest_reads_the_same_however_it_was_saved(content):
 @pytest.mark.parametrize(
     ("content", "why"),
     [
-        ("", "holds 0"),
-        ("items: 3", "holds 0"),
-        (f"{CLEAN}---\n{CLEAN}", "holds 2"),
+        ("", "holds nothing"),
+        ("items: 3", "holds nothing"),
+        (CLEAN.replace("name: echo", "name: Echo"), "holds 'RayService/Echo'"),
+        (f"{CLEAN}---\n{CLEAN}", "holds 'RayService/echo'; 'RayService/echo'"),
         (CLEAN.replace("namespace: default", "namespace: prod"), "in namespace prod, not default"),
         (f"{CLEAN}spec: {{}}\n", "repeats the key 'spec'"),
         ("password: s3cret: x", "not valid YAML or JSON at line 1"),
