@@ -85,7 +85,8 @@ async def test_every_failure_before_the_switch_goes_back_and_says_why(env):
 
 
 async def test_a_serve_config_alone_changes_in_place_or_goes_back(env):
-    target, spec, old = await add_service(env)
+    # Ray 2.46 goes on applying a max_replicas_per_node that has been removed, so there is none here.
+    target, spec, old = await add_service(env, serveConfigV2=serve_config({"num_replicas": 1}))
 
     with pytest.raises(Failed, match="application echo is DEPLOY_FAILED"):
         await env.do(
