@@ -16,7 +16,7 @@ from collections.abc import Sequence
 from contextlib import closing, suppress
 from typing import TextIO
 
-_NEW_USER_AND_NETWORK = 0x10000000 | 0x40000000
+_NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
 _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 _ESTABLISHED = "01"  # a socket that has closed no longer says whose it was
 # A web page can make the owner's browser call here, but only under the page's own host name.
@@ -32,7 +32,8 @@ def command(owner: int, listeners: Sequence[socket.socket], server: Sequence[str
 
 
 def _leave_the_machines_network() -> None:
-    if ctypes.CDLL(None, use_errno=True).unshare(_NEW_USER_AND_NETWORK):
+    unshare = ctypes.CDLL(None, use_errno=True).unshare
+    if unshare(_NEW_NETWORK) and unshare(_NEW_USER | _NEW_NETWORK):  # the second is for those who are not root
         raise OSError(os.strerror(ctypes.get_errno()))
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))

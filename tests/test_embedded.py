@@ -119,7 +119,7 @@ async def test_only_the_owners_own_requests_reach_a_secluded_server(tmp_path, ca
 
 async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has_one_user(env, embedded):
     target = await env.add_kind("jobset")
-    forbid = 'echo 0 >/proc/sys/user/max_user_namespaces && exec "$@"'
+    forbid = 'echo 0 >/proc/sys/user/max_net_namespaces && exec "$@"'
     command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", BIN / "changeover", "suspend", target]
 
     refused = await run(*command, env=env.variables | embedded.variables)
