@@ -104,6 +104,9 @@ class RayJobs:
         if mode == "K8sJobMode":
             pod = {"containers": [{"name": "submitter", "image": "ray"}], "restartPolicy": "Never"}
             await world.create(job, "Job", name(job), {"spec": {"template": {"spec": pod}}})
+            submitters = [pod for owner in world.owned(job, "Job") for pod in world.owned(owner, "Pod")]
+            if status["jobId"] not in running.jobs and not any(map(pods.ready, submitters)):
+                return None
         running.submit(status["jobId"], job["spec"]["entrypoint"])
         result = running.describe(status["jobId"])["status"]
         state = {"RUNNING": "Running", "FAILED": "Failed"}.get(result, "Complete")
