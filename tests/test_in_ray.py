@@ -6,7 +6,6 @@ import os
 import shlex
 import sys
 import tempfile
-import textwrap
 import uuid
 from pathlib import Path
 
@@ -120,36 +119,44 @@ import pathlib, tempfile, time
 import ray.train
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-def save(text):
+def save(text, seconds):
     folder = tempfile.mkdtemp()
     pathlib.Path(folder, "content").write_text(text)
     def slowly(checkpoint, name):
-        time.sleep(2)
+        time.sleep(seconds)
         return ray.train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
     ray.train.report({{}}, ray.train.Checkpoint.from_directory(folder), checkpoint_upload_fn=slowly,
                      checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC)
 
-def loop():
-    save("periodic")
-    print("training", "now", flush=True)
+def loop(config):
+    save("periodic", 2)
+    print("training", config["name"], flush=True)
     while not {condition}:
         time.sleep(0.2)
-    save("on notice")
+    save("on notice", config["upload"])
     time.sleep(600)
 
-DataParallelTrainer(loop, run_config=ray.train.RunConfig(storage_path={storage!r}, name="run")).fit()
+def fit(name, upload):
+    where = ray.train.RunConfig(storage_path={storage!r}, name=name)
+    DataParallelTrainer(loop, train_loop_config=dict(name=name, upload=upload), run_config=where).fit()
+
+{main}
 """
+ASKS = "ray.train.get_preemption_info()"
+
+
+def training(storage, condition=ASKS, main="fit('run', 2)"):
+    return shlex.join([sys.executable, "-c", TRAIN.format(condition=condition, storage=str(storage), main=main)])
 
 
 @pytest.mark.parametrize(
     ("condition", "expected", "content"),
-    [("ray.train.get_preemption_info()", "stored", "on notice"), ("False", "no answer", "periodic")],
+    [(ASKS, "stored", "on notice"), ("False", "no answer", "periodic")],
 )
 async def test_ray_train_is_done_when_its_upload_is_and_costs_no_deadline_if_it_never_asks(
     cluster, tmp_path, condition, expected, content
 ):
-    source = textwrap.dedent(TRAIN.format(condition=condition, storage=str(tmp_path)))
-    job = await submit(cluster, shlex.join([sys.executable, "-c", source]), "training now")
+    job = await submit(cluster, training(tmp_path, condition), "training run")
     helper, survey = await arm(cluster, job)
 
     state = await outcome(helper, job)
@@ -158,6 +165,25 @@ async def test_ray_train_is_done_when_its_upload_is_and_costs_no_deadline_if_it_
     assert state["outcome"] == expected
     assert Path(state["checkpoint"], "content").read_text() == content
     assert expected == "stored" or 0 <= state["checkpoint_age"] < 600
+    await cluster.stop(job)
+
+
+async def test_a_job_with_two_ray_train_runs_is_done_when_the_slower_upload_is(cluster, tmp_path):
+    both = "task = ray.remote(num_cpus=0)(fit); ray.get([task.remote('quick', 0), task.remote('slow', 5)])"
+    job = await submit(cluster, training(tmp_path, main=both), "training quick", RAY_DEDUP_LOGS="0")
+
+    async def both_train():
+        return "training slow" in await cluster.tail(job, 100)
+
+    await eventually(both_train)
+    helper, survey = await arm(cluster, job)
+
+    state = await outcome(helper, job)
+
+    assert state["outcome"] == "stored"
+    assert {run["name"] for run in survey["runs"]} == {"quick", "slow"}
+    saved = {file.parts[-3] for file in tmp_path.glob("*/*/content") if file.read_text() == "on notice"}
+    assert saved == {"quick", "slow"}
     await cluster.stop(job)
 
 
