@@ -1,10 +1,12 @@
 """The Kubernetes API, on plain dictionaries. Every write, to Kubernetes or to Ray, goes through `Kube.write`."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
 from typing import Any, NamedTuple, Self
+from urllib.parse import quote
 
 import aiohttp
 from pydantic_core import from_json
@@ -98,10 +100,9 @@ class Kube:
 
     async def listing(self, where: Query, cached: bool = True) -> tuple[Any, str]:
         """The objects, and the version to watch from. A kind that is not installed has none."""
-        if not (path := await self.path(where._replace(name=""))):
-            return [], ""
         params = _selector(where)
         try:
+            path = await self.path(where._replace(name=""))
             # A live list of pods reads the whole namespace from etcd. The API server's cache is believed
             # when it says that there are pods, and never when it says that there are none.
             for cache in [{"resourceVersion": "0"}] * (cached and where.kind == "Pod") + [{}]:
@@ -117,11 +118,11 @@ class Kube:
 
     async def watch(self, where: Query, version: str, seconds: int = WATCH_SECONDS) -> AsyncIterator[tuple[str, Obj]]:
         """Ends in time, even if the connection has gone silent."""
-        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
-        params |= _selector(where)
-        if not (path := await self.path(where._replace(name=""))):
-            await asyncio.sleep(DISCOVERY_SECONDS)  # its kind is not installed
+        if not version:  # its kind is not installed
+            await asyncio.sleep(DISCOVERY_SECONDS)
             return
+        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)} | _selector(where)
+        path = await self.path(where._replace(name=""))
         async with self._open(Call("GET", path, params=params, timeout=seconds + 5)) as response:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
@@ -195,10 +196,10 @@ class Kube:
         return reply
 
     async def path(self, where: Query) -> str:
-        if not (version := await self._version(where.kind)):
-            return ""
+        version = await self._version(where.kind)
         scope = ["namespaces", where.namespace] if where.namespace else []
-        parts = ["api" if version == "v1" else "apis", version, *scope, RESOURCES[where.kind][1], where.name]
+        name = quote(where.name, safe="")  # an owner's name, for one, is whatever its author typed
+        parts = ["api" if version == "v1" else "apis", version, *scope, RESOURCES[where.kind][1], name]
         return "/" + "/".join(filter(None, parts))
 
     async def groups(self) -> dict[str, str]:
@@ -211,7 +212,11 @@ class Kube:
 
     async def _version(self, kind: str) -> str:
         group = RESOURCES[kind][0]
-        return group if group == "v1" or "/" in group else (await self.groups()).get(group, "")
+        if group == "v1" or "/" in group:
+            return group
+        if not (version := (await self.groups()).get(group)):
+            raise ApiError(404, f"{group} is not installed, so there is no {kind}")
+        return version
 
     async def _log_in(self) -> Login:
         self._logged_in = time.monotonic()
@@ -259,7 +264,8 @@ class Kube:
 
 
 def _selector(where: Query) -> dict[str, str]:
-    return {"fieldSelector": f"metadata.name={where.name}"} if where.name else {"labelSelector": where.labels}
+    name = re.sub(r"[\\,=]", r"\\\g<0>", where.name)
+    return {"fieldSelector": f"metadata.name={name}"} if name else {"labelSelector": where.labels}
 
 
 def _status(reply: Reply) -> Obj | None:

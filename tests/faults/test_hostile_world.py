@@ -92,7 +92,29 @@ async def test_a_kind_that_drops_out_of_discovery_is_still_read(env, monkeypatch
     monkeypatch.setattr(kube_module.Kube, "read", restarting)
     monkeypatch.setattr(kube_module, "DISCOVERY_SECONDS", 0)
     assert len(await env.all("LocalQueue")) == 1
-    assert [event async for event in env.kube.watch(Query("HTTPRoute", env.ns), "")] == []
+
+
+async def test_a_kind_that_is_not_installed_has_no_objects_and_cannot_be_written(env, monkeypatch):
+    monkeypatch.setattr(kube_module, "DISCOVERY_SECONDS", 0)
+    where = Query("HTTPRoute", env.ns, "web")
+
+    assert await env.kube.listing(where) == ([], "")
+    assert await env.kube.get(where) is None
+    assert [event async for event in env.kube.watch(where, "")] == []
+    with pytest.raises(kube_module.ApiError, match="not installed, so there is no HTTPRoute"):
+        await env.kube.create({"kind": "HTTPRoute", "metadata": {"name": "web", "namespace": env.ns}})
+
+
+@pytest.mark.parametrize("odd", ["{},metadata.namespace!=x", "{}?x=", "{}#", "{} x\\"])
+async def test_a_name_from_someones_annotation_stays_a_name(env, odd):
+    where = Query("ConfigMap", env.ns, "plain")
+    await env.kube.create({"kind": where.kind, "metadata": {"name": where.name, "namespace": env.ns}})
+    assert await env.kube.list(where) and await env.kube.get(where)
+
+    where = where._replace(name=odd.format(where.name))
+
+    assert await env.kube.list(where) == []
+    assert await env.kube.get(where) is None
 
 
 async def test_a_withdrawn_permission_is_named_and_the_suspend_ends_when_it_is_back(env):
