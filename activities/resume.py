@@ -127,7 +127,7 @@ async def await_running(ctx: Context) -> None:
                 f"it was resumed, and is now {state}: {dig(s.target, 'status', 'reason', default='see its status')}"
             )
         if state == "finished" or (state == "running" and kueue.admitted(s)):
-            _record(ctx, await ctx.look(), state)  # afresh: the watch on its pods may lag behind this one
+            _record(ctx, s, state)
             return None
         if paused(s) and not kueue.between(s):
             raise Failed("someone suspended it again before it ran")

@@ -13,9 +13,9 @@ from changeover.activities.step import Context, step
 from changeover.activities.view import View
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, kueue
-from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, ref, uid
+from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, query, ref, uid
 from changeover.plans.resume import start_patch
-from changeover.records import Mark, Pin, Stop
+from changeover.records import Mark, Stop
 
 OPERATOR_SECONDS = 3.0
 KUEUE_SECONDS = 10.0
@@ -117,7 +117,7 @@ async def tear_down(ctx: Context) -> None:
         await ctx.write_down()
     left = await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
     if op.phase == "freed":
-        await _settle(ctx, [Pin.of(obj) for obj in left if obj and finalizers(obj)])
+        await _settle(ctx, [obj for obj in left if obj and finalizers(obj)])
 
 
 async def _flag_at_last(ctx: Context) -> None:
@@ -146,13 +146,13 @@ async def _let_the_operator_empty(ctx: Context) -> None:
     await ctx.until(gone)
 
 
-async def _settle(ctx: Context, held_by_others: list[Pin]) -> None:
+async def _settle(ctx: Context, held_by_others: list[Obj]) -> None:
     """The GPUs are free. Sees their owners gone too, and gives the operator a moment to say so."""
     op = ctx.op
 
     async def owners_gone(view: View) -> str | None:
-        for pin in held_by_others:
-            for obj in (obj for obj in await view.list(op.query(pin)) if uid(obj) == pin.uid):
+        for held in held_by_others:
+            for obj in (obj for obj in await view.list(query(held)) if uid(obj) == uid(held)):
                 return f"the pods are gone; {ref(obj)} waits for the finalizer {', '.join(finalizers(obj))}"
         return None
 

@@ -7,8 +7,8 @@ import signal
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, closing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
+from contextlib import ExitStack, asynccontextmanager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -58,10 +58,19 @@ async def install(program: str, package: str | None = None) -> str:
     return str(prefix / "bin" / program)
 
 
-def free_ports(count: int) -> list[int]:
+@contextmanager
+def _listening(count: int) -> Iterator[list[socket.socket]]:
     with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [sock.getsockname()[1] for sock in sockets]
+        yield [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+
+
+def _ports(sockets: list[socket.socket]) -> list[int]:
+    return [sock.getsockname()[1] for sock in sockets]
+
+
+def free_ports(count: int) -> list[int]:
+    with _listening(count) as sockets:
+        return _ports(sockets)
 
 
 @asynccontextmanager
@@ -142,14 +151,13 @@ class TemporalServer(NamedTuple):
 
 @asynccontextmanager
 async def temporal_server(
-    program: str, folder: Path, ports: Sequence[int] = (0, 0), *, secluded: bool = False
+    program: str, folder: Path, ports: Sequence[int] = (), *, secluded: bool = False
 ) -> AsyncIterator[TemporalServer]:
     """A secluded server's ports stay ours even if it dies, so that nobody else can pose as it."""
     from temporalio.client import Client
 
-    async with AsyncExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", port))) for port in ports]
-        port, ui_port = (sock.getsockname()[1] for sock in sockets)
+    with _listening(2 if secluded else 0) as sockets:
+        port, ui_port = _ports(sockets) or ports or free_ports(2)
         command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
         command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
         command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
@@ -157,9 +165,6 @@ async def temporal_server(
         address, log = f"127.0.0.1:{port}", folder / "temporal.log"
         if secluded:
             command = seclusion.command(os.getuid(), sockets, command)
-        else:
-            sockets.clear()
-            await stack.aclose()
 
         async def ready() -> None:
             reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -36,9 +36,9 @@ async def raycluster(world: World, cluster: Obj) -> None:
     if token:
         await world.create(cluster, "Secret", name(cluster), {"stringData": {"auth_token": TOKEN}})
     for group, spec in groups.items():
+        pod = _pod(cluster, group, spec, token)
         for index in range(spec.get("replicas", 1)):
-            if not world.get("Pod", cluster, pod := f"{name(cluster)}-{group}-{index}"):
-                await world.create(cluster, "Pod", pod, _pod(cluster, group, spec, token))
+            await world.create(cluster, "Pod", f"{name(cluster)}-{group}-{index}", pod)
     await world.delete(*filter(pods.ended, own))
     workers = sum(spec.get("replicas", 1) for spec in groups.values()) - 1
     ready = sum(map(pods.ready, own)) > workers
