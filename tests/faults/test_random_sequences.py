@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from changeover import Restart, Resume, Rollout, Suspend
 from changeover.kinds import pods, ray
-from changeover.objects import label, uid
+from changeover.objects import label, query, uid
 from tests.harness import environment, eventually
 from tests.scenarios.test_rollout import version
 from tests.worker import Fault
@@ -18,9 +18,12 @@ from tests.worker import Fault
 pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
 TROUBLE = ["cancel", "terminate", "kill the worker", "storm"]
+COMMON = ["suspend", "resume", "restart", "flag", "unflag", *TROUBLE]
 MOVES = {
-    "rayjob": ["suspend", "resume", "restart", "unflag", *TROUBLE],
-    "trainjob": ["suspend", "resume", "restart", "edit the runtime", *TROUBLE],
+    "rayjob": COMMON,
+    "raycluster": [*COMMON, "delete a pod"],
+    "jobset": COMMON,
+    "trainjob": [*COMMON, "edit the runtime"],
     "rayservice": ["roll out", "roll out badly", "restart", *TROUBLE],
 }
 
@@ -34,8 +37,11 @@ async def make(env, target, move, handles):
     elif move in ("cancel", "terminate") and handles:
         with suppress(RPCError):  # it has ended already
             await getattr(handles[-1].workflow, move)()
-    elif move == "unflag":
-        await env.patch(target, {"spec": {"suspend": False}})
+    elif move in ("flag", "unflag"):
+        await env.patch(target, {"spec": {"suspend": move == "flag"}})
+    elif move == "delete a pod":
+        for pod in (await env.all("Pod"))[:1]:
+            await env.kube.delete(query(pod), uid(pod))
     elif move == "edit the runtime":
         await env.edit_runtime(image=env.other_image)
     elif move == "kill the worker":
@@ -58,6 +64,8 @@ async def play(servers, kind, moves):
             assert not {"lost", "broken"} & set(answers)
             await env.assert_one_cluster(target, (await env.get(target))["spec"])
         else:
+            if kind == "rayjob" and any(move == "flag" for move, _ in moves):
+                await env.do(Resume, target)  # KubeRay takes a bare flag for an invalid spec
             await env.do(Suspend, target)
             assert await env.none("Pod")
             await env.do(Resume, target)
