@@ -44,8 +44,14 @@ async def add_case(bench: Bench, name: str, queue: str | None, edit: Obj) -> str
     return target
 
 
-async def stock(bench: Bench, target: str, suspend: bool) -> float | None:
+def pauses(rounds: int) -> list[float]:
+    """The kubelet reports once a second. With no pause, every round would begin at the same point in that second."""
+    return [number / rounds for number in range(rounds)]
+
+
+async def stock(bench: Bench, target: str, suspend: bool, pause: float = 0) -> float | None:
     """The seconds until the pods have followed, or None if they do not."""
+    await asyncio.sleep(pause)
     s, began = await bench.look(target), time.monotonic()
     await bench.kube.send_patch(
         s.workload or s.target, {"spec": {"active": not suspend} if s.workload else {"suspend": suspend}}
@@ -56,7 +62,8 @@ async def stock(bench: Bench, target: str, suspend: bool) -> float | None:
         return None
 
 
-async def ours(bench: Bench, target: str, model: type[Suspend | Resume]) -> float:
+async def ours(bench: Bench, target: str, model: type[Suspend | Resume], pause: float = 0) -> float:
+    await asyncio.sleep(pause)
     began = time.monotonic()
     await bench.client.run(model(target=target, namespace=bench.namespace))
     return time.monotonic() - began
@@ -64,10 +71,10 @@ async def ours(bench: Bench, target: str, model: type[Suspend | Resume]) -> floa
 
 async def case(bench: Bench, target: str, rounds: int) -> tuple[list[float], list[float]]:
     suspends, resumes, kept = [], [], 0
-    for _ in range(rounds):
-        suspends.append(await ours(bench, target, Suspend))
+    for pause in pauses(rounds):
+        suspends.append(await ours(bench, target, Suspend, pause))
         emptied = not (await bench.look(target)).pods
-        resumes.append(await ours(bench, target, Resume))
+        resumes.append(await ours(bench, target, Resume, pause))
         kept += emptied and images(await bench.look(target)) == {bench.samples.image}
     stopped = await stock(bench, target, True) is not None
     await ours(bench, target, Suspend)
@@ -99,7 +106,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
     else:
         times = [await case(bench, target, options.rounds) for target in cases]
         plain = await add_case(bench, "unedited", None, {})
-        alone = [[await stock(bench, plain, flag) or 0.0 for flag in (True, False)] for _ in range(options.rounds)]
+        alone = [[await stock(bench, plain, flag, p) or 0.0 for flag in (True, False)] for p in pauses(options.rounds)]
         for index, verb in enumerate(("suspend", "resume")):
             base = report(f"stock {verb}, with no drift", [pair[index] for pair in alone])
             for target, pair in zip(cases, times, strict=True):
