@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import time
 import types
 from collections.abc import Iterator
@@ -9,13 +10,22 @@ from contextlib import suppress
 from typing import Any
 
 import ray
+from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE
 
 Facts = dict[str, Any]
 
+# Getting a handle imports the actor's code, which takes half a second or more. Kept from that, Ray makes a handle that
+# works as well, except that it takes only keyword arguments.
+UNWANTED = ("ray.dashboard.modules.job.job_supervisor", "ray.train")
 
-def ask(actor: Any, function: Any, *args: Any) -> Any:
+
+def ask(actor: Any, function: Any, **arguments: Any) -> Any:
     """Runs a function inside an actor's process."""
-    return ray.get(actor.__ray_call__.remote(function, *args), timeout=30)
+    return ray.get(actor.__ray_call__.remote(fn=function, **arguments), timeout=30)
+
+
+def is_stopping(supervisor: Any) -> bool:
+    return bool(supervisor._stop_event.is_set())
 
 
 def stop_slowly(supervisor: Any, seconds: int) -> None:
@@ -146,7 +156,7 @@ class Run:
         self.begun = ask(workers[0], reports_begun) if workers else 0
         if watcher:
             # Past our own deadline, or the controller would restart the workers while they save.
-            ask(watcher, preempt, int((time.time() + seconds) * 1000))
+            ask(watcher, preempt, deadline_ms=int((time.time() + seconds) * 1000))
             self.listens = ask(workers[0], asks_for_notice)
         self.last = self.latest()
 
@@ -167,16 +177,15 @@ class Run:
 
 
 class Job:
-    def __init__(self, name: str, job_id: Any) -> None:
-        self.name = name
-        self.supervisor = ray.get_actor(f"_ray_internal_job_actor_{name}", "SUPERVISOR_ACTOR_RAY_NAMESPACE")
+    def __init__(self, name: str, job_id: Any, supervisor: Any) -> None:
+        self.name, self.supervisor = name, supervisor
         self.runs = [Run(controller) for controller in controllers(job_id)] if job_id else []
 
     def notify(self, seconds: int) -> None:
         for run in self.runs:
             run.notify(seconds)
         if not self.runs:
-            ask(self.supervisor, stop_slowly, seconds)
+            ask(self.supervisor, stop_slowly, seconds=seconds)
 
     def state(self) -> Facts:
         """Has an "outcome" once there is nothing more to wait for."""
@@ -195,11 +204,15 @@ class Checkpoint:
     def __init__(self, jobs: Facts, seconds: int) -> None:
         self.seconds, self.jobs = seconds, []
         self.states: dict[str, Facts] = {}
+        sys.modules.update(dict.fromkeys(UNWANTED))  # type: ignore[arg-type]
         for name, job_id in jobs.items():
             try:
-                self.jobs.append(Job(name, job_id))
-            except ValueError:  # its supervisor is gone
+                supervisor = ray.get_actor(JOB_ACTOR_NAME_TEMPLATE.format(job_id=name), SUPERVISOR_ACTOR_RAY_NAMESPACE)
+                ask(supervisor, is_stopping)  # if Ray has changed, fail now, while the suspend can still be refused
+            except (ValueError, ray.exceptions.RayActorError):  # it has gone, with its job
                 self.states[name] = {"outcome": "exited", "seconds": 0}
+            else:
+                self.jobs.append(Job(name, job_id, supervisor))
 
     def survey(self) -> Facts:
         return {"runs": [run.facts for job in self.jobs for run in job.runs]}
