@@ -2,7 +2,9 @@
 
 import argparse
 import asyncio
+import math
 import time
+from collections.abc import AsyncIterator
 
 from benchmarks.bench import Bench, arguments, main, report
 from changeover import Resume, Suspend
@@ -44,14 +46,16 @@ async def add_case(bench: Bench, name: str, queue: str | None, edit: Obj) -> str
     return target
 
 
-def pauses(rounds: int) -> list[float]:
-    """The kubelet reports once a second. With no pause, every round would begin at the same point in that second."""
-    return [number / rounds for number in range(rounds)]
+async def cycles(rounds: int) -> AsyncIterator[bool]:
+    """Whether to suspend, by turns. The kubelet reports once a second, so each round begins at another point in it."""
+    for number in range(rounds):
+        for suspend in (True, False):
+            await asyncio.sleep(number / rounds)
+            yield suspend
 
 
-async def stock(bench: Bench, target: str, suspend: bool, pause: float = 0) -> float | None:
+async def stock(bench: Bench, target: str, suspend: bool) -> float | None:
     """The seconds until the pods have followed, or None if they do not."""
-    await asyncio.sleep(pause)
     s, began = await bench.look(target), time.monotonic()
     await bench.kube.send_patch(
         s.workload or s.target, {"spec": {"active": not suspend} if s.workload else {"suspend": suspend}}
@@ -62,20 +66,19 @@ async def stock(bench: Bench, target: str, suspend: bool, pause: float = 0) -> f
         return None
 
 
-async def ours(bench: Bench, target: str, model: type[Suspend | Resume], pause: float = 0) -> float:
-    await asyncio.sleep(pause)
+async def ours(bench: Bench, target: str, model: type[Suspend | Resume]) -> float:
     began = time.monotonic()
     await bench.client.run(model(target=target, namespace=bench.namespace))
     return time.monotonic() - began
 
 
-async def case(bench: Bench, target: str, rounds: int) -> tuple[list[float], list[float]]:
-    suspends, resumes, kept = [], [], 0
-    for pause in pauses(rounds):
-        suspends.append(await ours(bench, target, Suspend, pause))
-        emptied = not (await bench.look(target)).pods
-        resumes.append(await ours(bench, target, Resume, pause))
-        kept += emptied and images(await bench.look(target)) == {bench.samples.image}
+async def case(bench: Bench, target: str, rounds: int) -> list[float]:
+    """The seconds of each suspend and resume, by turns."""
+    times, seen = [], []
+    async for suspend in cycles(rounds):
+        times.append(await ours(bench, target, Suspend if suspend else Resume))
+        seen.append(images(await bench.look(target)))
+    kept = sum(seen[index : index + 2] == [set(), {bench.samples.image}] for index in range(0, len(seen), 2))
     stopped = await stock(bench, target, True) is not None
     await ours(bench, target, Suspend)
     resumed = await stock(bench, target, False) is not None
@@ -84,7 +87,7 @@ async def case(bench: Bench, target: str, rounds: int) -> tuple[list[float], lis
     )
     print(f"{target}: {kept} of {rounds} cycles kept the images; {said}", flush=True)
     await ours(bench, target, Suspend)
-    return suspends, resumes
+    return times
 
 
 async def measure(bench: Bench, options: argparse.Namespace) -> None:
@@ -106,11 +109,11 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
     else:
         times = [await case(bench, target, options.rounds) for target in cases]
         plain = await add_case(bench, "unedited", None, {})
-        alone = [[await stock(bench, plain, flag, p) or 0.0 for flag in (True, False)] for p in pauses(options.rounds)]
+        alone = [await stock(bench, plain, suspend) or math.nan async for suspend in cycles(options.rounds)]
         for index, verb in enumerate(("suspend", "resume")):
-            base = report(f"stock {verb}, with no drift", [pair[index] for pair in alone])
-            for target, pair in zip(cases, times, strict=True):
-                print(f"  adds {report(f'our {verb} of {target}', pair[index]) - base:.2f} s")
+            base = report(f"stock {verb}, with no drift", alone[index::2])
+            for target, seconds in zip(cases, times, strict=True):
+                print(f"  adds {report(f'our {verb} of {target}', seconds[index::2]) - base:.2f} s")
     await bench.remove(
         *(f"trainjob/{dig(t, 'metadata', 'name')}" for t in await bench.kube.list(Query("TrainJob", bench.namespace)))
     )

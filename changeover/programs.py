@@ -157,7 +157,7 @@ async def temporal_server(
     from temporalio.client import Client
 
     with _listening(2 if secluded else 0) as sockets:
-        port, ui_port = _ports(sockets) or ports or free_ports(2)
+        port, ui_port = _ports(sockets) if secluded else (ports or free_ports(2))
         command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
         command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
         command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]

@@ -114,6 +114,35 @@ async def test_a_script_under_a_shell_gets_more_than_rays_three_seconds_and_only
     assert (tmp_path / "step").exists()
 
 
+CHANGED_SUPERVISOR = """
+import time, ray
+from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE
+
+@ray.remote(num_cpus=0)
+class Supervisor:
+    def __init__(self):
+        self._stop_event = type("Event", (), {"is_set": lambda _: int("changed")})()
+
+name = JOB_ACTOR_NAME_TEMPLATE.format(job_id="changed")
+actor = Supervisor.options(name=name, namespace=SUPERVISOR_ACTOR_RAY_NAMESPACE).remote()
+ray.get(actor.__ray_ready__.remote())
+print("is up", flush=True)
+time.sleep(600)
+"""
+
+
+async def test_a_job_that_has_gone_has_exited_but_one_that_cannot_be_stopped_is_an_error(cluster):
+    owner = await submit(cluster, shlex.join([sys.executable, "-c", CHANGED_SUPERVISOR]), "is up")
+    for_gone, for_changed = (Helper(cluster, uuid.uuid4().hex, "Checkpoint") for _ in range(2))
+
+    await for_gone.start(jobs={"gone": None}, seconds=600)
+    await for_changed.start(jobs={"changed": None}, seconds=600)
+
+    assert await outcome(for_gone, "gone") == {"outcome": "exited", "seconds": 0}
+    assert await eventually(for_changed.report) == {"error": "RayTaskError(ValueError)"}
+    await cluster.stop(owner)
+
+
 TRAIN = """
 import pathlib, tempfile, time
 import ray.train

@@ -1,6 +1,7 @@
 """Gives Ray jobs their notice, and reports what they do with it."""
 
 import gc
+import logging
 import os
 import sys
 import time
@@ -24,8 +25,16 @@ def ask(actor: Any, function: Any, **arguments: Any) -> Any:
     return ray.get(actor.__ray_call__.remote(fn=function, **arguments), timeout=30)
 
 
-def is_stopping(supervisor: Any) -> bool:
-    return bool(supervisor._stop_event.is_set())
+def find_supervisor(job: str) -> Any:
+    """None if it has gone, with its job. If Ray has changed, this fails while the suspend can still be refused."""
+    try:
+        supervisor = ray.get_actor(JOB_ACTOR_NAME_TEMPLATE.format(job_id=job), SUPERVISOR_ACTOR_RAY_NAMESPACE)
+    except ValueError:
+        return None
+    with suppress(ray.exceptions.RayActorError):
+        ask(supervisor, lambda actor: actor._stop_event.is_set())
+        return supervisor
+    return None
 
 
 def stop_slowly(supervisor: Any, seconds: int) -> None:
@@ -205,14 +214,12 @@ class Checkpoint:
         self.seconds, self.jobs = seconds, []
         self.states: dict[str, Facts] = {}
         sys.modules.update(dict.fromkeys(UNWANTED))  # type: ignore[arg-type]
+        logging.getLogger("ray._private.function_manager").disabled = True  # it would complain of each such handle
         for name, job_id in jobs.items():
-            try:
-                supervisor = ray.get_actor(JOB_ACTOR_NAME_TEMPLATE.format(job_id=name), SUPERVISOR_ACTOR_RAY_NAMESPACE)
-                ask(supervisor, is_stopping)  # if Ray has changed, fail now, while the suspend can still be refused
-            except (ValueError, ray.exceptions.RayActorError):  # it has gone, with its job
-                self.states[name] = {"outcome": "exited", "seconds": 0}
-            else:
+            if supervisor := find_supervisor(name):
                 self.jobs.append(Job(name, job_id, supervisor))
+            else:
+                self.states[name] = {"outcome": "exited", "seconds": 0}
 
     def survey(self) -> Facts:
         return {"runs": [run.facts for job in self.jobs for run in job.runs]}

@@ -18,7 +18,7 @@ def run(order: dict[str, Any]) -> None:
     import ray
     from ray.experimental.internal_kv import _internal_kv_exists
 
-    ray.init(log_to_driver=False, logging_level="critical")
+    ray.init(log_to_driver=False, logging_level="error")
     task = globals()[order["task"]](**order["settings"])
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # after ray.init, which sets its own
     report(task.survey())

@@ -10,7 +10,7 @@ from temporalio.service import RPCError
 
 from changeover import Restart, Resume, Rollout, Suspend
 from changeover.kinds import pods, ray
-from changeover.objects import label, query, uid
+from changeover.objects import dig, flagged, label, query, uid
 from tests.harness import environment, eventually
 from tests.scenarios.test_rollout import version
 from tests.worker import Fault
@@ -50,6 +50,13 @@ async def make(env, target, move, handles):
         env.arm(Fault(".*", "503", times=4))
 
 
+async def invalid(env, target):
+    """KubeRay takes a RayJob's bare flag for an invalid spec, now or as soon as it looks. Only a resume mends that."""
+    job = await env.get(target)
+    bare = flagged(job) and not job["spec"].get("shutdownAfterJobFinishes")
+    return bare or dig(job, "status", "jobDeploymentStatus") == "ValidationFailed"
+
+
 async def play(servers, kind, moves):
     async with environment(servers) as env:
         target, handles = await env.add_kind(kind), []
@@ -64,8 +71,8 @@ async def play(servers, kind, moves):
             assert not {"lost", "broken"} & set(answers)
             await env.assert_one_cluster(target, (await env.get(target))["spec"])
         else:
-            if kind == "rayjob" and any(move == "flag" for move, _ in moves):
-                await env.do(Resume, target)  # KubeRay takes a bare flag for an invalid spec
+            if kind == "rayjob" and await invalid(env, target):
+                await env.do(Resume, target)
             await env.do(Suspend, target)
             assert await env.none("Pod")
             await env.do(Resume, target)
