@@ -80,7 +80,7 @@ async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
         return advice
 
     try:
-        await ctx.until(reverted, poll=1)
+        await ctx.until(reverted, poll=0.5)  # a restarted KubeRay takes the gate off, and would switch 2 s later
     except Superseded as then:
         raise Failed(f"{why}; the gate was kept shut until {then}") from None
 

@@ -32,7 +32,8 @@ def pytest_addoption(parser):
     parser.addoption("--other-image", default="rayproject/ray:2.61.0-py311", help="another one")
     parser.addoption("--no-token-auth", action="store_true", help="for KubeRay before 1.5.1, or Ray before 2.52")
     parser.addoption("--kuberay", default="1.7", help="the cluster's version of it")
-    parser.addoption("--operator-pid", type=int, help="KubeRay's process, for the tests that stop it")
+    parser.addoption("--stop-kuberay", metavar="COMMAND", help="ends its operator, and waits until it has gone")
+    parser.addoption("--start-kuberay", metavar="COMMAND", help="starts it again, and waits until it runs")
     parser.addoption("--deployed", metavar="NAMESPACE", help="use the chart's workers, at TEMPORAL_ADDRESS")
     parser.addoption("--all-faults", action="store_true", help="crash around every write, not a sample")
     parser.addoption("--record-histories", action="store_true", help="add this release's to tests/histories")
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(config, items):
     """Some tests can only mean something on one kind of cluster. They are left out of the other's runs."""
     real = bool(config.option.kubeconfig)
     left_out = {"local_only"} if real else {"real_only"}
-    left_out |= {"stops_operator"} if real and not config.option.operator_pid else set()
+    left_out |= {"stops_operator"} if real and not config.option.stop_kuberay else set()
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
     kuberay = tuple(map(int, config.option.kuberay.split(".")))

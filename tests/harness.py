@@ -5,7 +5,6 @@ import inspect
 import json
 import os
 import secrets
-import signal
 import sys
 import tempfile
 import time
@@ -245,17 +244,26 @@ class Env:
 
     @asynccontextmanager
     async def operator_down(self):
-        pid, namespace = self.servers.options.operator_pid, {"kind": "Namespace", "metadata": {"name": self.ns}}
-        if pid:
-            os.kill(pid, signal.SIGSTOP)
-        await self.patch(namespace, {"metadata": {"labels": {DOWN: "true"}}})
-        await asyncio.sleep(0.3)
+        """What comes back is a new process, with no deletion timers and no memory of the Serve configs it sent."""
+
+        async def become(down, command):
+            await self.patch(
+                {"kind": "Namespace", "metadata": {"name": self.ns}}, {"metadata": {"labels": {DOWN: down}}}
+            )
+            ran = await run("sh", "-c", command or "sleep 0.3")
+            assert ran.status == 0, ran.err
+
+        await become("true", self.servers.options.stop_kuberay)
         try:
             yield
         finally:
-            await self.patch(namespace, {"metadata": {"labels": {DOWN: None}}})
-            if pid:
-                os.kill(pid, signal.SIGCONT)
+            await become(None, self.servers.options.start_kuberay)
+
+    async def restart_operator(self):
+        """Returns once it has had time for several passes."""
+        async with self.operator_down():
+            pass
+        await asyncio.sleep(10 if self.real else 2)
 
     # Operations
 

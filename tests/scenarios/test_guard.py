@@ -112,16 +112,33 @@ async def test_a_service_changed_from_git_loses_no_request_and_its_spec_is_never
     assert (await env.get(target))["metadata"]["generation"] == changed["metadata"]["generation"]
 
 
+async def rejection(env):
+    return next((event["message"] for event in await env.all("Event") if event["reason"] == "GuardRejected"), None)
+
+
+@pytest.mark.stops_operator
+async def test_a_rejected_cluster_stays_shut_out_when_kuberay_restarts_and_sends_its_config_again(env):
+    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    async with env.load(target) as answers:
+        await set_version(env, target, "broken")
+        await eventually(lambda: rejection(env))
+        rejected = await env.ray(target, rayservice.pending(await env.get(target)))
+
+        async def shut():
+            return names.GATE in (await rejected.serve())["applications"]
+
+        for _ in range(3):
+            await env.restart_operator()
+            await eventually(shut)
+    assert set(answers) == {"v1"}
+
+
 @pytest.mark.parametrize("then", ["revert", "unlabel"])
 async def test_a_failed_probe_keeps_the_gate_shut_and_says_what_to_do(env, then):
     target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
     async with env.load(target) as answers:
         await set_version(env, target, "broken")
-
-        async def rejected():
-            return [event["message"] for event in await env.all("Event") if event["reason"] == "GuardRejected"]
-
-        assert re.search("returned 500.*revert the change", (await eventually(rejected))[0])
+        assert re.search("returned 500.*revert the change", await eventually(lambda: rejection(env)))
         await asyncio.sleep(3)
     assert set(answers) == {"v1"}
     bad = rayservice.pending(await env.get(target))

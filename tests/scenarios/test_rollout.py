@@ -245,6 +245,35 @@ async def test_suspending_a_service_lets_its_requests_finish(env):
     assert await env.none("Pod")
 
 
+@pytest.mark.stops_operator
+@pytest.mark.parametrize("then", ["finish", "abort"])
+async def test_a_restarted_kuberay_neither_opens_the_gate_nor_deletes_the_old_cluster(env, then):
+    target, spec, old = await add_service(env, rayClusterDeletionDelaySeconds=1)
+    async with env.load(target) as answers:
+        bake = 600 if then == "abort" else 0
+        handle = await env.start(Rollout, target, patch=version("v2"), pause=True, bake=bake)
+        await env.reached(handle, PAUSED)
+        await env.restart_operator()
+        assert set(answers) == {"v1"}
+
+        stream = asyncio.create_task(env.request(target, stream=35 if env.real else 8))
+        await env.client.promote(target, env.ns)
+        await env.reached(handle, BAKING if bake else DRAINING)
+        await env.restart_operator()
+        if then == "abort":
+            await handle.cancel()
+        (outcome,) = await asyncio.gather(handle.result(), return_exceptions=True)
+        assert await stream == "v1"
+
+    assert set(answers) == {"v1", "v2"}
+    if then == "abort":
+        assert "cancelled" in str(outcome)
+        await env.assert_one_cluster(target, spec, old)
+    else:
+        assert outcome.outcome == "done"
+        await env.assert_one_cluster(target, (await env.get(target))["spec"], outcome.rolled.new_cluster)
+
+
 @pytest.mark.local_only
 async def test_a_gate_that_is_shut_again_behind_kuberays_back_is_opened(env):
     target, _, _ = await add_service(env)

@@ -9,7 +9,7 @@ from changeover.kinds.rayservice import active, pending
 from changeover.local.standins.kuberay import make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
-from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, uid
+from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, namespace, uid
 from changeover.plans import serve
 from changeover.plans.guard import guarded
 
@@ -24,9 +24,6 @@ def _hash(service: Obj) -> str:
 class RayServices:
     def __init__(self, network: Network) -> None:
         self.network = network
-        self._deadlines: dict[str, float] = {}
-        """Set when a cluster is first seen to dangle, and never forgotten."""
-        self._sent: dict[str, str] = {}
 
     async def reconcile(self, world: World, service: Obj) -> float | None:
         if deleting(service):
@@ -34,7 +31,8 @@ class RayServices:
         labelled = [cluster for cluster in world.owned(service, "RayCluster") if label(cluster, ray.ORIGIN)]
         for cluster in (c for c in labelled if name(c) not in (active(service), pending(service))):
             delay = service["spec"].get("rayClusterDeletionDelaySeconds", 60)
-            if time.monotonic() >= self._deadlines.setdefault(uid(cluster), time.monotonic() + delay):
+            # The deadline is set when a cluster is first seen to dangle, and stays if it is put back to use.
+            if time.monotonic() >= world.memory[namespace(service)].setdefault(uid(cluster), time.monotonic() + delay):
                 await world.delete(cluster)
         if flagged(service) or is_true(service, "Suspending"):
             left = [*labelled, *world.owned(service, "Service")]
@@ -50,7 +48,7 @@ class RayServices:
         if next_up:
             await make_cluster(world, service, next_up, service["spec"]["rayClusterConfig"], **{_HASH: _hash(service)})
         target = world.get("RayCluster", service, next_up or serving)
-        if target and self._ready(service, target):
+        if target and self._ready(service, target, world.memory[namespace(service)]):
             await self._select(world, service, name(target))
             serving, next_up = name(target), ""
         outdated = dig(target, "metadata", "annotations", _HASH) != _hash(service)
@@ -68,13 +66,14 @@ class RayServices:
             conditions=conditions(Ready=bool(serving), UpgradeInProgress=bool(serving and next_up)),
         )
 
-    def _ready(self, service: Obj, cluster: Obj) -> bool:
+    def _ready(self, service: Obj, cluster: Obj, sent: Obj) -> bool:
         if not (running := self.network.cluster(cluster)):
             return False
         states = {app["status"] for app in running.serve()["applications"].values()}  # read before this pass's PUT
-        if self._sent.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
-            self._sent[uid(running.head)] = service["spec"]["serveConfigV2"]
+        if sent.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
+            sent[uid(running.head)] = service["spec"]["serveConfigV2"]
             running.deploy(serve.config(service["spec"]))
+            running.was_gated = False
         # The guard's gate is a race. However busy the machine is, a model here takes long enough to lose it.
         racing = guarded(service) and active(service) and pending(service) and not running.was_gated
         return states == {"RUNNING"} and not (racing and time.monotonic() < running.loaded_at + 60)

@@ -5,6 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 from changeover.activities.kube import ApiError, Kube
 from changeover.local.standins import DOWN
@@ -45,6 +46,8 @@ class World:
     def __init__(self, kube: Kube) -> None:
         self.kube = kube
         self.objects: dict[Query, Obj] = {}
+        self.memory: dict[str, Any] = defaultdict(dict)
+        """By namespace, what an operator keeps only in its process."""
         self._owned: dict[str, set[Query]] = defaultdict(set)
         self._gone: set[str] = set()
         self._queue: asyncio.Queue[Query] = asyncio.Queue()
@@ -107,6 +110,8 @@ class World:
         older = known and int(known["metadata"]["resourceVersion"]) > int(obj["metadata"]["resourceVersion"])
         if uid(obj) in self._gone or (older and (not gone or uid(known or obj) != uid(obj))):
             return
+        if label(obj, DOWN):
+            self.memory.pop(key.name, None)
         self._owned[dig(known and controller(known), "uid", default="")].discard(key)
         if gone:
             self._gone.add(uid(obj))
