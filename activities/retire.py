@@ -192,9 +192,10 @@ async def _step_aside(ctx: Context) -> None:
     with suppress(Gone):
         await ungate(ctx.kube, await ctx.target())
         service = await _observed(ctx)
-        waiting = roll.new and not roll.ours and roll.new.name == rayservice.pending(service)
-        # A rejected cluster stays shut out for as long as the service asks to be guarded.
-        if waiting and not (roll.rejected and guarded(service)):
+        pending = rayservice.pending(service)
+        newest = roll.new and not roll.ours and roll.new.name == (pending or rayservice.active(service))
+        # A rejected cluster that is still pending stays shut out for as long as the service asks to be guarded.
+        if newest and not (pending and roll.rejected and guarded(service)):
             with suppress(ApiError):
                 await open_by_hand(ctx, service)
         if roll.old.name != rayservice.active(service):

@@ -52,22 +52,22 @@ async def await_ready(ctx: Context) -> None:
 
     try:
         # The guard's gate is a race with KubeRay's next pass, 2 s after its first.
-        if waiting := await ctx.until(passed, ctx.left(roll.ready_timeout), poll=0.25):
+        if not roll.rejected and (waiting := await ctx.until(passed, ctx.left(roll.ready_timeout), poll=0.25)):
             raise Failed(f"the new cluster was not ready in {span(roll.ready_timeout)}: {waiting}")
     except Failed as error:
         if roll.ours or isinstance(error, Superseded):
             raise
-        await _keep_shut(ctx, candidate, str(error))
+        roll.rejected, roll.generation = True, (await ctx.target())["metadata"]["generation"]
+        ctx.op.result.summary = str(error)
     await ctx.write_down()
+    if roll.rejected:
+        await _keep_shut(ctx, candidate, ctx.op.result.summary)
 
 
 async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
     """The guard may not edit the spec, so a rejected cluster waits behind the gate until someone does."""
-    ctx.op.roll.rejected = True
-    await ctx.write_down()
     advice = f"{why}. The gate stays shut, and {ctx.op.roll.old.name} serves on: revert the change to its spec"
     await announce(ctx, "GuardRejected", advice, "Warning")
-    generation = (await ctx.target())["metadata"]["generation"]
 
     async def reverted(view: View) -> str | None:
         with suppress(Failed):
@@ -75,7 +75,7 @@ async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
         s = await candidate.look(view)
         if ctx.op.roll.new and rayservice.active(s.target) == ctx.op.roll.new.name:
             raise Superseded("KubeRay switched to it nevertheless")
-        if s.target["metadata"]["generation"] != generation:
+        if s.target["metadata"]["generation"] != ctx.op.roll.generation:
             raise Superseded("its spec has been changed again")
         return advice
 

@@ -96,7 +96,7 @@ class Roll(Data):
     ours: bool = True
     """Whether we make the change, or only guard someone else's."""
     generation: int = 0
-    """The RayService's, when the plan was made."""
+    """The RayService's, when the plan was made, or when the guard rejected its new cluster."""
     final: bool = False
     """Nothing can fail after the change, and taking it back would need a new cluster."""
     checks: requests.Checks

@@ -9,7 +9,7 @@ from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
-from tests.scenarios.test_guard import guarded, set_version
+from tests.scenarios.test_guard import guarded, rejection, set_version
 from tests.scenarios.test_rollout import BAKING, version
 
 PATHS = {}
@@ -94,6 +94,18 @@ async def _guard_service(env):
     return target, act
 
 
+async def _guard_rejects(env):
+    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+
+    async def act():
+        await set_version(env, target, "broken")
+        await eventually(lambda: rejection(env))
+        await set_version(env, target, "v1")
+        assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
+
+    return target, act
+
+
 async def _fleet(env):
     target = await env.add_kind("jobset")
     return target, lambda: env.client.run(Fleet(operation="suspend", namespace=env.ns, all=True))
@@ -104,6 +116,7 @@ PATHS |= {
     "recover": _recover,
     "guard rayjob": _guard_job,
     "guard rayservice": _guard_service,
+    "guard rejects": _guard_rejects,
     "fleet": _fleet,
 }
 

@@ -7,6 +7,7 @@ from changeover import names
 from changeover.activities.kube import Call
 from changeover.kinds import ray, rayservice
 from changeover.objects import dig, finalizers, flagged, uid
+from changeover.plans import serve
 from tests import worker
 from tests.harness import eventually
 
@@ -131,6 +132,25 @@ async def test_a_rejected_cluster_stays_shut_out_when_kuberay_restarts_and_sends
             await env.restart_operator()
             await eventually(shut)
     assert set(answers) == {"v1"}
+
+
+@pytest.mark.local_only
+async def test_a_gate_that_is_put_back_too_late_does_not_stay_on_the_serving_cluster(env):
+    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    config = serve.config((await set_version(env, target, "broken"))["spec"])
+    await eventually(lambda: rejection(env))
+    bad = rayservice.pending(await env.get(target))
+    rejected = await env.ray(target, bad)
+    env.kill_worker()
+    await rejected.deploy(config)
+    await env.until(target, lambda s: rayservice.active(s.target) == bad)
+    await rejected.deploy(serve.gated(config))
+
+    env.start_worker()
+
+    assert "KubeRay switched to it nevertheless" in (await env.history(target))[0].summary
+    assert list((await rejected.serve())["applications"]) == ["echo"]
+    await env.assert_one_cluster(target, (await env.get(target))["spec"], bad)
 
 
 @pytest.mark.parametrize("then", ["revert", "unlabel"])
