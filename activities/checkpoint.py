@@ -1,191 +1,125 @@
-"""Giving Ray jobs notice and time to save."""
+"""After a suspend's commit point: gives Ray jobs their notice and time to save, and records how each answered."""
 
 import asyncio
-import itertools
 import math
 from contextlib import suppress
 from datetime import timedelta
 
-from changeover.activities import helper, holds, secrets
-from changeover.activities.helper import Helper
+from changeover.activities import helper, holds, logs
 from changeover.activities.kube import ApiError
+from changeover.activities.prepare import run_command
 from changeover.activities.ray import ENDED, Ray
 from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context, step
+from changeover.activities.survey import POLL_SECONDS, Survey
 from changeover.activities.view import View
-from changeover.errors import Failed, Refused
 from changeover.kinds import pods, ray
 from changeover.objects import Obj, age, dig, now, uid
-from changeover.plans import suspend
+from changeover.plans import endings, suspend
+from changeover.plans.work import Work, why_unresumable
 from changeover.results import Saved
 from changeover.words import span
 
-HELPER_SECONDS = 60.0
 BACKSTOP_MARGIN = 10
-LOG_LINES = 200
-LOG_CHARACTERS = 40_000
-
-
-@step("Get ready to give the job notice", waits=True)
-async def prepare(ctx: Context) -> None:
-    """Everything that can still refuse: the helper, Ray Train's storage, and the user's own command."""
-    op, stop = ctx.op, ctx.op.stop
-    assert stop.cluster
-    if not (cluster := await helper.reach(ctx, stop.cluster)):
-        raise Refused("its head went away meanwhile; ask again")
-    command = suspend.command(await ctx.target(), await secrets.unstage(ctx.kube, op.request))
-    report = await _arm(ctx, cluster, HELPER_SECONDS)
-    if "error" in report:
-        raise Refused(f"our helper cannot work in this cluster ({report['error']}); use --no-checkpoint")
-    for run in report.get("runs", []):
-        if (why := suspend.why_unresumable(run, cluster.head)) and not command:
-            raise Refused(f"the Ray Train run {run['name']} {why}; to suspend it anyway, use --no-checkpoint")
-    if command and (why := await _run_command(ctx, cluster, command, ctx.left(stop.timeout))):
-        raise Failed(f"{why}, so the job keeps running; see `changeover logs {op.result.target}`")
-
-
-async def _jobs(ctx: Context, cluster: Ray) -> list[Obj]:
-    """The user's jobs: the RayJob's own, or all that were submitted to the cluster."""
-    job = ctx.op.stop.job
-    listed = [found for found in [await cluster.job(job)] if found] if job else await cluster.jobs()
-    return [j for j in listed if j["submission_id"] and not j["submission_id"].startswith(helper.PREFIX)]
-
-
-async def _arm(ctx: Context, cluster: Ray, timeout: float) -> Obj:
-    """Starts the helper if there is a job to notify, and returns its first report."""
-    mine, jobs = Helper(cluster, ctx.op.id, "Checkpoint"), await _jobs(ctx, cluster)
-    running = {job["submission_id"]: job["job_id"] for job in jobs if job["status"] == "RUNNING"}
-    if ctx.op.stop.job and jobs and jobs[0]["status"] in ENDED and not await mine.exists():
-        ctx.op.note(f"its Ray job had already ended as {jobs[0]['status']}; a resume runs it again")
-    if not running and not await mine.exists():
-        return {}
-    await mine.start(jobs=running, seconds=math.ceil(ctx.op.stop.timeout) + 600)
-    report: Obj = {}
-    polls = itertools.count()
-
-    async def reported(_: View) -> str | None:
-        died = next(polls) % 20 == 19 and await mine.died()
-        report.update(await mine.report() or ({"error": "it ended with no report"} if died else {}))
-        return None if report else "starting our helper in the cluster"
-
-    return {"error": "it did not start in time"} if await ctx.until(reported, timeout, poll=0.05) else report
-
-
-async def _run_command(ctx: Context, cluster: Ray, command: str, timeout: float) -> str | None:
-    """Returns why it failed, if it did."""
-    name, job = _command_job(ctx), {}
-    await cluster.submit(name, command, dig(await _jobs(ctx, cluster), 0, "runtime_env") if ctx.op.stop.job else None)
-
-    async def ended(_: View) -> str | None:
-        job.update(await cluster.job(name) or {"status": "FAILED"})
-        return None if job["status"] in ENDED else "running the checkpoint command"
-
-    late = await ctx.until(ended, timeout, poll=0.1)
-    if job["status"] == "SUCCEEDED":
-        ctx.op.note("the checkpoint command succeeded")
-        return None
-    await cluster.stop(name)
-    await _keep_logs(ctx, cluster, [name])
-    how = f"did not end in {span(ctx.op.stop.timeout)}" if late else f"exited with {job.get('driver_exit_code')}"
-    return f"the checkpoint command {how}"
-
-
-def _command_job(ctx: Context) -> str:
-    return f"{helper.PREFIX}command-{ctx.op.id}"
-
-
-@step("Take back what was prepared")
-async def stand_down(ctx: Context) -> None:
-    op, stop = ctx.op, ctx.op.stop
-    for pin in stop.holds:
-        await holds.let_go(ctx.kube, op.query(pin), pin.uid)
-    if stop.cluster and stop.notice == "jobs":
-        await helper.dismiss(ctx, stop.cluster, "Checkpoint")
-        with suppress(ApiError):
-            if cluster := await helper.reach(ctx, stop.cluster):
-                await cluster.stop(_command_job(ctx))
 
 
 @step("Give the job notice, and time to save")
 async def checkpoint(ctx: Context) -> None:
-    if ctx.op.phase == "committed":
-        await save_logs(ctx, None if ctx.op.stopped.saved else await _let_it_save(ctx))
-
-
-async def _let_it_save(ctx: Context) -> Ray | None:
-    """Returns the cluster, if it was reached."""
     op, stop = ctx.op, ctx.op.stop
-    if not stop.deadline:
-        stop.deadline = now() + timedelta(seconds=stop.timeout)
+    if op.phase != "committed":
+        return
+    notice = _Notice(ctx)
+    if not op.stopped.saved:
+        if not stop.deadline:
+            stop.deadline = now() + timedelta(seconds=stop.timeout)
+            await ctx.write_down()
+        late, _ = await asyncio.gather(ctx.until(notice.answered, notice.left, POLL_SECONDS), set_backstop(ctx))
+        op.record_saved(await notice.outcomes(bool(late)))
         await ctx.write_down()
-    watch = _Watch(ctx)
-    late, _ = await asyncio.gather(ctx.until(watch.saved, watch.left, poll=0.05), set_backstop(ctx))
-    unfinished = {
-        "outcome": "cut" if late and watch.in_sight else "unknown",
-        "seconds": stop.timeout - watch.left,
-    }
-    states = watch.states or ({stop.job: {}} if stop.job and (late or not watch.in_sight) else {})
-    op.stopped.saved = [Saved.model_validate({"job": job, **unfinished, **state}) for job, state in states.items()]
-    if op.stopped.saved:
-        await ctx.write_down()
-    return watch.cluster
+    await logs.save_driver_logs(ctx, notice.survey.agent.ray if notice.survey else None)
 
 
-class _Watch:
-    """Follows the helper's reports. Whatever goes wrong, the jobs keep their time unless their head is gone."""
+class _Notice:
+    """Follows the agent's reports. Whatever goes wrong, the jobs keep their time unless their head is gone."""
 
     def __init__(self, ctx: Context) -> None:
         self.ctx, self.stop = ctx, ctx.op.stop
-        self.cluster: Ray | None = None
-        self.states: dict[str, Obj] = {}
-        self.told = self.in_sight = False
+        self.survey: Survey | None = None
+        self.pods: list[Obj] = []
+        self.states: dict[str, Obj] = {job: {} for job in filter(None, [self.stop.job])}
+        self.in_sight = False
 
     @property
     def left(self) -> float:
         assert self.stop.deadline
         return max(0, (self.stop.deadline - now()).total_seconds())
 
-    async def saved(self, view: View) -> str | None:
+    async def answered(self, view: View) -> str | None:
         assert self.stop.cluster
-        self.in_sight = False
-        head = ray.head(await helper.cluster_pods(self.ctx, self.stop.cluster, view), self.stop.cluster.name)
+        self.pods = await self.ctx.pods(self.stop.pods, view)
+        head = ray.head(self.pods, self.stop.cluster.name)
         if not head or pods.ended(head):
+            self.in_sight = False
             return None
         try:
-            self.cluster = self.cluster or await Ray.connect(self.ctx.kube, head)
-            waiting = await self._follow(self.cluster)
+            self.survey = self.survey or await self._give(await Ray.connect(self.ctx.kube, head))
+            waiting = await self._follow(self.survey)
         except ApiError as error:
+            self.in_sight = False
             await asyncio.sleep(max(0.5, error.retry_after))
             return f"cannot see the job ({error}); {span(self.left)} left"
         if waiting:  # ask less often the longer it takes
             await asyncio.sleep(min(self.left, 1, (self.stop.timeout - self.left) / 200))
         return waiting
 
-    async def _follow(self, cluster: Ray) -> str | None:
-        mine = Helper(cluster, self.ctx.op.id, "Checkpoint")
-        if not self.told:
-            if self.ctx.op.action == "guard":
-                await self._guard_prepares(cluster)
-            await mine.go()
-            self.told = True
-            if not await mine.exists():
-                self.in_sight = True
-                return None
-        report = await mine.report()
-        self.states, self.in_sight = report.get("jobs", self.states), "error" not in report
-        if not self.in_sight:
-            self.ctx.op.note(f"our helper failed ({report['error']})")
-            running = any(job["status"] not in ENDED for job in await _jobs(self.ctx, cluster))
-            return f"our helper failed; {span(self.left)} left" if running else None
-        done = self.states and all("outcome" in state for state in self.states.values())
-        return None if done else f"the job is saving; {span(round(self.left))} left"
+    async def _give(self, cluster: Ray) -> Survey:
+        op, saving = self.ctx.op, self.stop.saving
+        if op.action == "guard":  # it arrives after the commit point, so the command has not run yet
+            with suppress(Gone):
+                if command := suspend.command(await self.ctx.target(), None):
+                    failure = await run_command(self.ctx, cluster, command, self.left)
+                    op.note(*filter(None, [failure]))
+                    saving.max_loss = saving.max_loss if failure else "any"
+        survey = await Survey.start(self.ctx.kube, cluster, op.id, self.stop, self.pods)
+        await survey.agent.go(seconds=self.left, waits=not saving.waited_in_vain)
+        self.states = {job: {} for job in survey.running}
+        return survey
 
-    async def _guard_prepares(self, cluster: Ray) -> None:
-        """The guard arrives after the commit point, when nothing can refuse any more."""
-        await _arm(self.ctx, cluster, self.left)
-        with suppress(Gone):
-            if command := suspend.command(await self.ctx.target(), None):
-                self.ctx.op.note(*filter(None, [await _run_command(self.ctx, cluster, command, self.left)]))
+    async def _follow(self, survey: Survey) -> str | None:
+        if not survey.running and not await survey.agent.exists():
+            return None
+        report = await survey.agent.report()
+        if "error" in report:
+            self.in_sight = False
+            self.ctx.op.note(f"our agent failed ({report['error']})")
+            jobs = await helper.user_jobs(survey.agent.ray, self.stop.job)
+            return f"our agent failed; {span(self.left)} left" if any(j["status"] not in ENDED for j in jobs) else None
+        if "stopping" in report:
+            self.in_sight = True
+            self.states |= report["stopping"]
+            if all(state.get("ended") for state in report["stopping"].values()):
+                return None
+        return f"the job is saving; {span(round(self.left))} left"
+
+    async def outcomes(self, late: bool) -> list[Saved]:
+        unseen = {} if self.survey or self.states else {"any": "Ray could not be reached"}
+        for job in self.survey.jobs if self.survey else []:
+            if not job["submission_id"] and job["status"] == "RUNNING":
+                unseen[job["job_id"]] = "it was not submitted as a Ray job, so it got no notice"
+        saved = [await self._outcome(job, state, late) for job, state in self.states.items()]
+        return saved + [endings.unseen(job, why, self.stop.saving) for job, why in unseen.items()]
+
+    async def _outcome(self, job: str, state: Obj, late: bool) -> Saved:
+        if not state.get("ended"):
+            outcome = "cut" if late and self.in_sight else "unknown"
+            state = state | {"outcome": outcome, "seconds": self.stop.timeout - self.left}
+        if self.ctx.op.action == "guard" and (why := why_unresumable(Work.model_validate(state), self.pods)):
+            state = state | {"outcome": "unknown", "detail": why, "loss": None}  # any other has refused it already
+        saved = endings.of_ray_job(job, state, self.stop.saving)
+        if saved.outcome == "crashed" and saved.detail and self.survey:
+            settings = [found.get("runtime_env") or {} for found in self.survey.jobs]
+            saved.detail = await logs.without_secrets(self.ctx, saved.detail, self.survey.agent.ray.head, *settings)
+        return saved
 
 
 async def set_backstop(ctx: Context) -> None:
@@ -212,24 +146,3 @@ async def set_backstop(ctx: Context) -> None:
                 ctx.op.note(f"its pods could not be given a deadline of their own: {error}")
                 return
             await asyncio.sleep(max(0.2, error.retry_after))
-
-
-async def save_logs(ctx: Context, cluster: Ray | None = None) -> None:
-    """Keeps the drivers' last lines. They are worth a moment, and never worth holding GPUs for."""
-    assert ctx.op.stop.cluster
-    if not ctx.op.stop.logs:
-        return
-    try:
-        async with asyncio.timeout(3):
-            if cluster := cluster or await helper.reach(ctx, ctx.op.stop.cluster):
-                job = ctx.op.stop.job
-                names = [job] if job else [j["submission_id"] for j in await _jobs(ctx, cluster)][-5:]
-                await _keep_logs(ctx, cluster, names)
-    except (ApiError, TimeoutError, Gone) as error:
-        ctx.op.note(f"the driver's log could not be kept: {error or 'Ray did not answer in time'}")
-
-
-async def _keep_logs(ctx: Context, cluster: Ray, jobs: list[str]) -> None:
-    tails = [f"==> {job} <==\n{(await cluster.tail(job, LOG_LINES))[-LOG_CHARACTERS:]}" for job in jobs]
-    if tails:
-        await secrets.save(ctx.kube, await ctx.target(), "logs", {"log": "\n".join(tails)})

@@ -17,7 +17,8 @@ from changeover.errors import Failed
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
 from changeover.plans.rollout import KUBE_PROXY
-from changeover.records import Pin
+from changeover.records import Operation, Pin
+from changeover.requests import Suspend
 from changeover.results import Drained
 from changeover.words import count, some, span
 
@@ -76,7 +77,7 @@ async def await_endpoints(ctx: Context) -> None:
     else:
         with suppress(Gone):
             # On our own way back there is nowhere else to go, so there is no deadline.
-            if waiting := await ctx.until(moved, math.inf if roll.reverted_at else ctx.left(roll.checks.drain_timeout)):
+            if waiting := await ctx.until(moved, math.inf if roll.reverted_at else ctx.left(roll.checks.drain_seconds)):
                 op.note(f"{roll.old.name} was left to KubeRay's own timer: {waiting}")
                 roll.leaving = None
     roll.left_at = now()
@@ -93,9 +94,10 @@ async def start_helper(ctx: Context, cluster: Pin) -> None:
 
 
 async def _start(ctx: Context, cluster: Ray) -> Helper:
-    status, mine = await cluster.serve(), Helper(cluster, ctx.op.id, "Drain")
+    status = await cluster.serve()
     ports = [dig(status, options, "port") for options in ("http_options", "grpc_options")]
-    await mine.start(ports=[port for port in ports if port] or [8000])
+    mine = Helper(cluster, ctx.op.id, "Drain", ports=[port for port in ports if port] or [8000])
+    await mine.start()
     return mine
 
 
@@ -105,7 +107,7 @@ async def drain(ctx: Context) -> None:
     assert roll.leaving and roll.left_at
     kept_until = roll.left_at + timedelta(seconds=roll.linger)
     if not roll.deadline:
-        roll.deadline = max(kept_until, now() + timedelta(seconds=roll.checks.drain_timeout))
+        roll.deadline = max(kept_until, now() + timedelta(seconds=roll.checks.drain_seconds))
         await ctx.write_down()
     await _Drain(ctx, roll.leaving, kept_until, roll.checks.idle_check).run(roll.deadline)
 
@@ -120,6 +122,13 @@ async def drain_for_suspend(ctx: Context) -> None:
         await asyncio.gather(_Drain(ctx, stop.cluster, kept_until, None).run(stop.deadline), set_backstop(ctx))
 
 
+def _accepts_cutting(op: Operation) -> bool:
+    """True if the user set a drain timeout, or asked for no drain."""
+    if isinstance(op.request, Suspend):
+        return not op.request.checkpoint
+    return op.roll.checks.drain_timeout is not None
+
+
 class _Drain:
     def __init__(self, ctx: Context, cluster: Pin, kept_until: datetime, idle_check: str | None) -> None:
         self.ctx, self.cluster, self.kept_until, self.idle_check = ctx, cluster, kept_until, idle_check
@@ -132,7 +141,7 @@ class _Drain:
         end = max(deadline, self.kept_until + timedelta(seconds=2 * QUIET_SECONDS), now() + timedelta(seconds=1))
         cut = await self.ctx.until(self.quiet, (end - now()).total_seconds(), poll=0.1)
         self.ctx.op.stopped.drained = Drained(seconds=-self.ctx.left(0), forced=bool(cut), cut=cut)
-        if cut:
+        if cut and not _accepts_cutting(self.ctx.op):
             self.ctx.op.result.outcome = "forced"
 
     async def quiet(self, view: View) -> str | None:

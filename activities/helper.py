@@ -6,59 +6,89 @@ changes back when it is stopped.
 
 import json
 import shlex
+import time
 from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Literal
 
 from changeover.activities.kube import ApiError
-from changeover.activities.ray import ENDED, Ray
+from changeover.activities.ray import Ray
 from changeover.activities.step import Context
 from changeover.activities.view import Reader
 from changeover.kinds import pods, ray
-from changeover.objects import Obj
+from changeover.objects import Obj, dig
 from changeover.records import Pin
 
 Task = Literal["Checkpoint", "Drain"]
 PREFIX = "changeover-"
+MOST_STARTS = 5
 _REPORT = "changeover: "
+# Each task's name in its jobs' ids, and its modules, each after those that it imports.
+_TASKS = {
+    "Checkpoint": ("notice", ("actors", "processes", "storage", "tune", "driver", "train", "checkpoint")),
+    "Drain": ("drain", ("drain",)),
+}
 
 
 @cache
-def _source(task: Task) -> str:
-    folder = files("changeover.activities.in_ray")
-    return "\n".join((folder / f"{module}.py").read_text() for module in (task.lower(), "main"))
+def _source(module: str) -> str:
+    return (files("changeover.activities.in_ray") / f"{module}.py").read_text()
 
 
 class Helper:
-    def __init__(self, ray: Ray, operation: str, task: Task) -> None:
-        self.ray, self._task = ray, task
-        self._job = f"{PREFIX}{task.lower()}-{operation}"
+    """One task of one operation. If someone stops its Ray job, or it is killed, it is started again."""
 
-    async def start(self, **settings: object) -> None:
-        order = json.dumps({"task": self._task, "go": f"gcs://{self._job}.zip", "settings": settings})
-        await self.ray.submit(self._job, shlex.join(["python", "-c", _source(self._task), order]))
+    def __init__(self, ray: Ray, operation: str, task: Task, /, **settings: object) -> None:
+        self.ray, self._task, self._settings = ray, task, settings
+        self._name, self._starts = f"{PREFIX}{_TASKS[task][0]}-{operation}", 1
+        self._checked_at = time.monotonic()
 
-    async def go(self) -> None:
+    @property
+    def job(self) -> str:
+        return self._name if self._starts == 1 else f"{self._name}-{self._starts}"
+
+    async def _find(self) -> Obj | None:
+        """Its Ray job, passing over those that were cut short. None if it has yet to be started."""
+        while (job := await self.ray.job(self.job)) and self._starts < MOST_STARTS:
+            if job["status"] not in ("STOPPED", "FAILED") or "error" in await self._last_report():
+                break
+            self._starts += 1
+        return job
+
+    async def start(self) -> None:
+        """Does nothing if it runs, or has run to its end."""
+        if await self._find():
+            return
+        sources = {module: _source(module) for module in _TASKS[self._task][1]}
+        order = {"task": self._task, "go": f"gcs://{self._name}.zip", "settings": self._settings, "sources": sources}
+        await self.ray.submit(self.job, shlex.join(["python", "-c", _source("main"), json.dumps(order)]))
+
+    async def go(self, **order: object) -> None:
         # An uploaded package is the one message that the dashboard lets us send to a running job.
-        await self.ray.put_package(f"{self._job}.zip")
+        await self.ray.put_package(f"{self._name}.zip", json.dumps(order).encode())
+
+    async def exists(self) -> bool:
+        return bool(await self.ray.job(self._name))
 
     async def stop(self) -> None:
-        await self.ray.stop(self._job)
+        if await self._find():
+            await self.ray.stop(self.job)
 
     async def report(self) -> Obj:
-        """The latest report, or {} while it starts. One with "error" is the last."""
-        for line in reversed((await self.ray.log(self._job)).split("\n")[:-1]):
+        """The latest report, or {} if there is none at the moment. One with "error" is the last."""
+        if time.monotonic() - self._checked_at > 1:
+            await self.start()
+            self._checked_at = time.monotonic()
+            if self._starts == MOST_STARTS and dig(await self._find(), "status") in ("STOPPED", "FAILED"):
+                return {"error": f"it was stopped or killed {MOST_STARTS} times"}
+        return await self._last_report()
+
+    async def _last_report(self) -> Obj:
+        for line in reversed((await self.ray.log(self.job)).split("\n")[:-1]):
             if line.startswith(_REPORT):
                 return dict(json.loads(line.removeprefix(_REPORT)))
         return {}
-
-    async def exists(self) -> bool:
-        return bool(await self.ray.job(self._job))
-
-    async def died(self) -> bool:
-        job = await self.ray.job(self._job)
-        return not job or job["status"] in ENDED
 
 
 async def cluster_pods(ctx: Context, cluster: Pin, reader: Reader | None = None) -> list[Obj]:
@@ -77,3 +107,9 @@ async def dismiss(ctx: Context, cluster: Pin, task: Task) -> None:
     with suppress(ApiError):
         if found := await reach(ctx, cluster):
             await Helper(found, ctx.op.id, task).stop()
+
+
+async def user_jobs(cluster: Ray, only: str | None) -> list[Obj]:
+    """The RayJob's own job, or all on the cluster that are not ours. A bare driver has no submission id."""
+    listed = [found for found in [await cluster.job(only)] if found] if only else await cluster.jobs()
+    return [job for job in listed if not (job["submission_id"] or "").startswith(PREFIX)]

@@ -4,7 +4,8 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
+from datetime import datetime
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
@@ -16,13 +17,15 @@ from changeover import kubeconfig, names
 from changeover.activities import metrics
 from changeover.activities.login import Login, log_in
 from changeover.errors import Refused
-from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, uid
+from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, ref, uid
 from changeover.redaction import redact
 
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
 LOGIN_SECONDS = 600
 DISCOVERY_SECONDS = 10
+LONGEST_LINE = 1 << 16
+"""Of a log. A progress bar never ends its line."""
 
 
 class ApiError(Exception):
@@ -131,6 +134,22 @@ class Kube:
                 if event["type"] == "ERROR":
                     return
                 yield event["type"], event["object"]
+
+    async def log(self, pod: Obj, timeout: float = TIMEOUT, **params: str) -> AsyncIterator[tuple[datetime, str]]:
+        """A container's lines, each with the time at which its node logged it."""
+        call = Call(
+            "GET", await self.path(query(pod)) + "/log", params=params | {"timestamps": "true"}, timeout=timeout
+        )
+        async with self._open(call) as response:
+            if response.status != 200:
+                raise ApiError(response.status, f"cannot read the log of {ref(pod)}: HTTP {response.status}")
+            rest = b""
+            async for chunk in response.content.iter_any():
+                *lines, rest = (rest + chunk).split(b"\n")
+                rest = rest if len(rest) < LONGEST_LINE else rest[:64] + rest[-LONGEST_LINE // 2 :]
+                for stamp, _, text in (line.decode(errors="replace").partition(" ") for line in lines):
+                    with suppress(ValueError):  # the kubelet's own complaints have no time
+                        yield datetime.fromisoformat(stamp), text
 
     async def create(self, obj: Obj) -> Obj:
         where = Query(obj["kind"], obj["metadata"].get("namespace", ""))

@@ -41,7 +41,7 @@ class Ray:
         return self
 
     async def _token(self) -> str:
-        env = dig(self.head, "spec", "containers", 0, "env", default=[])
+        env = ray.container(self.head).get("env", [])
         variable: Obj = next((e for e in env if e["name"] == "RAY_AUTH_TOKEN"), {})
         if source := dig(variable, "valueFrom", "secretKeyRef"):
             secret = await self._kube.get(Query("Secret", namespace(self.head), source["name"]))
@@ -80,8 +80,8 @@ class Ray:
         token = self._headers.get("X-Ray-Authorization", "").removeprefix("Bearer ")
         return text.replace(token, "***") if token else text
 
-    async def put_package(self, package: str) -> None:
-        await self._send(Call("PUT", f"/api/packages/gcs/{package}", b"go"))
+    async def put_package(self, package: str, content: bytes) -> None:
+        await self._send(Call("PUT", f"/api/packages/gcs/{package}", content))
 
     async def serve(self) -> Obj:
         return dict((await self._send(Call("GET", "/api/serve/applications/"))).json())

@@ -7,7 +7,7 @@ import secrets as random
 from changeover import manifests, names
 from changeover.activities.kube import Kube
 from changeover.errors import Refused
-from changeover.objects import Obj, Query, dig, label, name, namespace, owner_reference, uid
+from changeover.objects import Obj, Query, dig, label, name, namespace, owner_reference, uid, walk
 from changeover.requests import ObjectRequest
 
 _ONCE = "changeover.io/single-use"
@@ -78,3 +78,12 @@ async def discard(kube: Kube, request: ObjectRequest) -> None:
     where = Query("Secret", request.namespace, request.staged or "")
     if request.staged and (secret := await kube.get(where)) and label(secret, _ONCE):
         await kube.delete(where, uid(secret))
+
+
+async def used_by(kube: Kube, pod: Obj) -> list[str]:
+    """The values in the Secrets that a pod takes variables or files from."""
+    nodes = [node for node in walk(pod["spec"]) if isinstance(node, dict)]
+    references = [node.get(key) for node in nodes for key in ("secretKeyRef", "secretRef", "secret")]
+    used = {dig(found, "name") or dig(found, "secretName") for found in references} - {None}
+    found = [await kube.get(Query("Secret", namespace(pod), secret)) for secret in used]
+    return [value.strip() for secret in found for value in _decode(secret).values()]

@@ -6,8 +6,9 @@ from contextlib import suppress
 
 from changeover import names
 from changeover.activities import holds
-from changeover.activities.checkpoint import save_logs
 from changeover.activities.kube import ApiError
+from changeover.activities.logs import save_driver_logs
+from changeover.activities.pod_watch import PodWatch
 from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context, step
 from changeover.activities.view import View
@@ -23,6 +24,20 @@ KUEUE_SECONDS = 10.0
 
 @step("Commit: from here on, the suspend runs to its end")
 async def commit(ctx: Context) -> None:
+    await _commit(ctx)
+
+
+@step("Commit, and see how the pods answer the kubelet's signal")
+async def commit_and_watch_pods(ctx: Context) -> None:
+    """One step, since a pod's log and exit status go with it: they must be watched from before the commit point."""
+    if ctx.op.phase == "freed" or ctx.op.stopped.saved:
+        return
+    async with PodWatch(ctx) as watch:
+        await _commit(ctx)
+        await watch.record_endings()
+
+
+async def _commit(ctx: Context) -> None:
     op = ctx.op
     if op.phase not in ("planned", "committing"):
         return
@@ -51,7 +66,9 @@ def _check_same_run(ctx: Context, s: Snapshot) -> None:
     fresh = ctx.kind.stop(s, restart=op.plan.start, notice=False)
     if fresh.run != op.stop.run and op.stop.notice:
         raise Refused("it began a new run meanwhile; ask again")
-    op.plan.stop = fresh.model_copy(update={"notice": op.stop.notice, "timeout": op.stop.timeout})
+    op.plan.stop = fresh.model_copy(
+        update={"notice": op.stop.notice, "timeout": op.stop.timeout, "saving": op.stop.saving}
+    )
 
 
 async def _seal(ctx: Context, view: View, *, flag: bool = True) -> None:
@@ -106,7 +123,7 @@ async def tear_down(ctx: Context) -> None:
     op, stop = ctx.op, ctx.op.stop
     if op.phase == "committed":
         if stop.cluster and not stop.notice:
-            await save_logs(ctx)
+            await save_driver_logs(ctx)
         if stop.holds:
             await holds.empty(ctx, stop.holds, stop.pods)
         if stop.flag_last:

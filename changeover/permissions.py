@@ -15,6 +15,7 @@ NAMESPACED: dict[tuple[str, str], tuple[str, ...]] = {
     ("kueue.x-k8s.io", "workloads"): ("list", "watch", "patch"),
     ("batch", "jobs"): (*_WATCH, "patch", "delete"),
     ("", "pods"): ("list", "watch", "patch", "delete"),
+    ("", "pods/log"): ("get",),
     ("", "pods/proxy"): ("get", "create", "update"),
     ("", "services"): ("list", "watch"),
     ("", "secrets"): ("get", "create", "patch", "delete"),

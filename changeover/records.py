@@ -12,7 +12,7 @@ from pydantic import ConfigDict, ValidationError
 from changeover import names, requests
 from changeover.errors import Refused
 from changeover.objects import Obj, Query, annotation, name, now, uid
-from changeover.results import Data, Result, Stopped
+from changeover.results import Data, Result, Saved, Stopped
 
 EXPIRY = timedelta(seconds=60)
 
@@ -62,6 +62,22 @@ class Mark(Stored):
         return cls.read(target, names.SUSPENDED)
 
 
+class Saving(Data):
+    """How a run's work is to be saved: the request's options, laid over the object's annotations."""
+
+    signal: str = "SIGTERM"
+    log: str | None = None
+    max_loss: float | Literal["any"] = 0
+    unattended: bool = False
+    wait: float = 0
+    """How long to wait for the next checkpoint before the commit point. 0 if there is none to wait for."""
+    waited_in_vain: bool = False
+    logged_at: datetime | None = None
+    """When a pod last logged a save, by its node's clock."""
+    pods: int = 0
+    """How many pods were running when the kubelet was about to signal them."""
+
+
 class Stop(Data):
     """How one run is to be ended."""
 
@@ -79,7 +95,9 @@ class Stop(Data):
     workload: str | None = None
     """The UID of the Workload that we deactivated."""
     cluster: Pin | None = None
-    notice: Literal["jobs", "requests"] | None = None
+    notice: Literal["jobs", "requests", "pods"] | None = None
+    """Who is given time: Ray jobs, Serve's running requests, or pods, within their own grace period."""
+    saving: Saving = Saving()
     job: str | None = None
     """The Ray job to notify. Without one, all that run."""
     logs: bool = False
@@ -123,6 +141,8 @@ class Plan(Data):
     steps: list[str] = []
     notes: list[str] = []
     stop: Stop | None = None
+    unseen: list[Saved] = []
+    """Work that will get no notice, and so may be lost."""
     start: bool = False
     adopt: dict[str, str] | None = None
     """The runtime's images, if a TrainJob is to adopt them."""
@@ -197,6 +217,11 @@ class Operation(Data):
     def stopped(self) -> Stopped:
         self.result.stopped = self.result.stopped or Stopped()
         return self.result.stopped
+
+    def record_saved(self, saved: list[Saved]) -> None:
+        self.stopped.saved = saved
+        if any(job.forced for job in saved):
+            self.result.outcome = "forced"
 
     def query(self, pin: Pin) -> Query:
         return Query(pin.kind, self.namespace, pin.name)

@@ -1,5 +1,6 @@
 """Keeps a manifest's secrets out of messages that servers and applications wrote."""
 
+import re
 from contextlib import suppress
 from typing import Any
 
@@ -18,6 +19,8 @@ _PRIVATE = (
     "stringData",
 )
 _EMBEDDED = ("serveConfigV2", "runtimeEnvYAML")
+_URL_SECRETS = re.compile(r"(?<=://)[^/@\s]+(?=@)|(?<=\?)[\w-]+=[^\s'\"]+")
+"""A URL's user and password, and its query, which may be a signature."""
 LONGEST = 600
 
 
@@ -36,4 +39,5 @@ def redact(text: str, *sources: Any) -> str:
     secrets = {value for value in walk(_private(list(sources))) if isinstance(value, str) and len(value) >= 6}
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(secret, "***")
+    text = _URL_SECRETS.sub("***", text)
     return text if len(text) <= LONGEST else f"{text[: LONGEST // 2]} ... {text[-LONGEST // 2 :]}"

@@ -11,8 +11,10 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainValidator,
     StrictBool,
     StrictInt,
+    TypeAdapter,
     ValidationError,
     model_validator,
 )
@@ -23,6 +25,8 @@ from changeover.words import some
 KINDS = ("rayjob", "raycluster", "rayservice", "trainjob", "jobset")
 LARGEST_FLEET = 3000
 LARGEST_TEXT = 256 * 1024
+SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "USR1": 10, "USR2": 12, "TERM": 15}
+"""With their numbers on Linux, where the job runs."""
 _NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 
 
@@ -58,6 +62,29 @@ def _seconds(value: Any) -> Any:
     return durationpy.from_str(text).total_seconds()
 
 
+def _loss(value: Any) -> float | Literal["any"]:
+    if isinstance(value, str) and value.strip().lower() == "any":
+        return "any"
+    try:
+        return float(TypeAdapter(Seconds).validate_python(value))
+    except ValidationError:
+        raise ValueError(f"{str(value)[:40]!r} is neither 'any' nor a duration of up to 7 days, such as 90s") from None
+
+
+def _signal(text: str) -> str:
+    """Accepts what Slurm's --signal does: USR1, SIGUSR1 and 10 are the same."""
+    word = text.strip().upper().removeprefix("SIG")
+    if name := next((name for name, number in SIGNALS.items() if word in (name, str(number))), None):
+        return f"SIG{name}"
+    raise ValueError(f"{text[:40]!r} is not a signal that a job can save on; use {', '.join(SIGNALS)}")
+
+
+def _one_line(text: str) -> str:
+    if not text.strip() or len(text.strip().splitlines()) > 1:
+        raise ValueError("give a part of one line")
+    return text.strip()
+
+
 def _path(text: str) -> str:
     # The path is appended to the API server's pod proxy, and must not lead out of it.
     if not re.fullmatch(r"/[!-\"$-~]{0,2000}", text) or ".." in unquote(text.partition("?")[0]).split("/"):
@@ -80,6 +107,8 @@ def _upper(value: Any) -> Any:
 Name = Annotated[str, AfterValidator(_name)]
 Target = Annotated[str, AfterValidator(_target)]
 Seconds = Annotated[float, Field(ge=0, le=7 * 86400, strict=True), BeforeValidator(_seconds)]
+Loss = Annotated[float | Literal["any"], PlainValidator(_loss)]
+Signal = Annotated[str, AfterValidator(_signal)]
 Path = Annotated[str, AfterValidator(_path)]
 Text = Annotated[str, Field(min_length=1, max_length=LARGEST_TEXT)]
 Short = Annotated[str, Field(min_length=1, max_length=1000)]
@@ -147,7 +176,19 @@ class StopOptions(Model):
     checkpoint: StrictBool = True
     """Give the work notice and time before its pods go."""
     checkpoint_timeout: Seconds | None = None
-    """How long the work may take to save.  [default: its annotation, or 5m]"""
+    """How long to wait for the next checkpoint, and then for the work to save.  [default: its annotation, or 5m]"""
+    checkpoint_signal: Signal | None = None
+    """The signal on which a Ray job's trainer saves.  [default: its annotation, or TERM]"""
+    checkpoint_log: Annotated[Short, AfterValidator(_one_line)] | None = None
+    """Text from the log line that follows a save. The job is stopped just after the next one."""
+    max_loss: Loss | None = None
+    """Accept losing this much work since the last checkpoint, or 'any'.  [default: its annotation, or 0s]"""
+    unattended: StrictBool = False
+    """If no checkpoint comes in time, stop the job and report `forced`, instead of refusing. Schedules set this."""
+
+
+ANNOTATED = ("checkpoint_timeout", "checkpoint_signal", "checkpoint_log", "max_loss")
+"""The StopOptions that an object can also give for itself: max_loss is its annotation changeover.io/max-loss."""
 
 
 class StartOptions(Model):
@@ -165,8 +206,9 @@ class Suspend(ObjectRequest, StopOptions):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        if not self.checkpoint and (self.checkpoint_command or self.checkpoint_timeout is not None):
-            raise ValueError("--no-checkpoint cannot go with --checkpoint-command or --checkpoint-timeout")
+        for field in ("checkpoint_command", *ANNOTATED):
+            if not self.checkpoint and getattr(self, field) is not None:
+                raise ValueError(f"--no-checkpoint cannot go with --{field.replace('_', '-')}")
         return self
 
 
@@ -193,8 +235,12 @@ class Checks(Model):
     """The status that the probe must return."""
     idle_check: Path | None = None
     """A path that must return 200 on every old pod before it is deleted."""
-    drain_timeout: Seconds = 600.0
-    """How long to wait for the old cluster's requests before cutting them."""
+    drain_timeout: Seconds | None = None
+    """How long to wait for the old cluster's requests. Setting it accepts cutting them then.  [default: 10m]"""
+
+    @property
+    def drain_seconds(self) -> float:
+        return 600.0 if self.drain_timeout is None else self.drain_timeout
 
 
 class Rollout(ObjectRequest, Checks):
@@ -244,7 +290,7 @@ class Fleet(Request, StopOptions, StartOptions):
     concurrency: StrictInt = Field(default=20, ge=1, le=200)
     """How many to work on at once."""
     max_failures: StrictInt | None = Field(default=None, ge=0)
-    """Start no more once more than this many have failed or been refused.  [default: no limit]"""
+    """Start no more once more than this many have failed, been refused or lost work.  [default: no limit]"""
     only: list[Short] | None = Field(default=None, max_length=LARGEST_FLEET)
     """The UIDs of the objects that a person approved. Any other is left alone."""
 

@@ -5,7 +5,7 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict
 
-from changeover.words import count, span
+from changeover.words import count, some, span
 
 
 class Data(BaseModel):
@@ -13,25 +13,38 @@ class Data(BaseModel):
 
 
 class Saved(Data):
-    """How one Ray job answered its notice."""
+    """How one job answered its notice. For a TrainJob or JobSet, `job` is the pod that fared worst in its group."""
 
     job: str
-    outcome: Literal["exited", "stored", "no answer", "cut", "unknown"]
+    outcome: Literal["exited", "stored", "no answer", "crashed", "unhandled", "cut", "unknown"]
     seconds: float
     """From the notice to this outcome."""
     checkpoint: str | None = None
-    """Where Ray Train's latest checkpoint is."""
+    """Where Ray Train's latest checkpoint is, or Tune's experiment."""
     checkpoint_age: float | None = None
+    """When the job was stopped, the age of the last checkpoint that we saw."""
+    loss: float | None = None
+    """The seconds of work that no checkpoint that we saw holds."""
+    detail: str | None = None
+    """A crash's last error line, or why the outcome is unknown."""
+    forced: bool = False
+    """Whether work may have been lost beyond what was accepted. This makes the operation's outcome `forced`."""
 
     def __str__(self) -> str:
         took, age = span(self.seconds), self.checkpoint_age
         last = "" if age is None else f"; its last checkpoint is {span(age)} old"
+        at = f" at {self.checkpoint}" if self.checkpoint else ""
+        lost = f", losing {span(self.loss)} of work" if self.loss else ""
+        if self.outcome == "no answer" and self.loss == 0:
+            return f"stopped just after its checkpoint{at}" if self.checkpoint else "stopped before it had trained"
         return {
             "exited": f"exited by itself, {took} after the notice",
-            "stored": f"checkpoint stored at {self.checkpoint}, {took} after the notice",
-            "no answer": "no answer to the notice" + (last or "; no checkpoint was found"),
-            "cut": f"cut at the deadline, after {took}{last}",
-            "unknown": "lost from sight while it saved",
+            "stored": f"checkpoint stored{at}, {took} after the notice{lost}",
+            "no answer": f"no answer to the notice{lost}" + (last or "; no checkpoint was found"),
+            "crashed": f"crashed {took} after the notice ({self.detail}){last}",
+            "unhandled": f"did not handle the signal{last}",
+            "cut": f"cut at the deadline: killed after {took}{last}",
+            "unknown": f"not known to have saved: {self.detail or 'lost from sight while it saved'}{last}",
         }[self.outcome]
 
 
@@ -97,7 +110,8 @@ class Result(Data):
                 }[rolled.effect]
             )
         if stopped := self.stopped:
-            parts += [f"job {saved.job}: {saved}" for saved in stopped.saved[:3]]
+            losses_first = sorted(stopped.saved, key=lambda saved: (not saved.forced, saved.outcome == "exited"))
+            parts += filter(None, [some(f"job {saved.job}: {saved}" for saved in losses_first)])
             if drained := stopped.drained:
                 parts.append(f"drain forced, cutting {drained.cut}" if drained.forced else "requests finished")
             parts.append(f"{count(stopped.pods, 'pod')} gone, {count(stopped.gpus, 'GPU')} freed")
@@ -125,4 +139,8 @@ class FleetResult(Data):
 
     @property
     def failures(self) -> int:
-        return sum(member.outcome in ("failed", "refused", "cancelled") for member in self.members)
+        """The members that count against a canary or a failure budget."""
+        return self.count("failed", "refused", "cancelled", "forced")
+
+    def count(self, *outcomes: str) -> int:
+        return sum(member.outcome in outcomes for member in self.members)

@@ -1,117 +1,204 @@
-"""The helper, on real Ray. Its own client talks to the dashboard, with loopback in place of the pod proxy."""
+"""The agent, on real Ray and with the real frameworks."""
 
 import asyncio
 import http.client
-import os
-import shlex
-import sys
-import tempfile
+import re
 import uuid
+from contextlib import asynccontextmanager
 from pathlib import Path
 
-import aiohttp
 import pytest
 import pytest_asyncio
 
 from changeover import programs
 from changeover.activities.helper import Helper
-from changeover.activities.kube import ApiError, Reply
-from changeover.activities.ray import Ray
-from changeover.local import workloads
-from tests.harness import BIN, eventually
+from changeover.activities.survey import Survey
+from changeover.plans import endings
+from changeover.records import Saving, Stop
+from tests.harness import eventually
+from tests.real_ray import real_ray, submit
 
 pytestmark = [pytest.mark.local_only, pytest.mark.xdist_group("ray"), pytest.mark.asyncio(loop_scope="module")]
 
-
-class Loopback:
-    def __init__(self, port):
-        self.port = port
-
-    async def read(self, call):
-        url, body = (
-            f"http://127.0.0.1:{self.port}{call.path.partition('/proxy')[2]}",
-            "data" if isinstance(call.body, bytes) else "json",
-        )
-        try:
-            async with aiohttp.request(
-                call.method, url, params=call.params, headers=call.headers, **{body: call.body}
-            ) as response:
-                return Reply(response.status, await response.read())
-        except aiohttp.ClientError as error:
-            raise ApiError(0, str(error)) from None
-
-    write = read
+EXAMPLES = Path("examples/training").absolute()
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
 async def cluster():
-    with tempfile.TemporaryDirectory() as name:
-        home, (gcs, dashboard, agent, metrics, client) = Path(name), programs.free_ports(5)
-        # These keep Ray from probing cloud metadata addresses, reporting usage, and looking for a route out.
-        (home / "ray_bootstrap_config.yaml").write_text("{}")
-        quiet = {"HOME": name, "RAY_USAGE_STATS_ENABLED": "0", "RAY_USAGE_STATS_REPORT_URL": "disabled"}
-        env = quiet | {
-            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
-            "RAY_AUTH_MODE": "token",
-            "RAY_AUTH_TOKEN": "a-token",
-            "PATH": f"{BIN}:{os.environ['PATH']}",
-            "PYTHONPATH": str(Path(workloads.__file__).parent),
-            "VERSION": "v1",
-        }
-        command = [str(BIN / "ray"), "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=2"]
-        command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]
-        command += [f"--metrics-export-port={metrics}", f"--ray-client-server-port={client}", f"--temp-dir={name}"]
-        head = {
-            "metadata": {"name": "head"},
-            "spec": {"containers": [{"env": [{"name": "RAY_AUTH_TOKEN", "value": "a-token"}]}]},
-        }
-        async with programs.running([*command, "--object-store-memory=100000000"], home / "ray.log", env):
-            yield await eventually(lambda: Ray.connect(Loopback(dashboard), head))
+    async with real_ray() as head:
+        yield head
 
 
-async def submit(cluster, entrypoint, says, **variables):
-    job = f"job-{uuid.uuid4()}"
+class Suspending:
+    """What a suspend does with the agent, for one job."""
 
-    async def started():
-        await cluster.submit(job, entrypoint, {"env_vars": variables})
-        return says in await cluster.tail(job, 100)
+    def __init__(self, cluster, job, saving):
+        self.cluster, self.job, self.operation = cluster, job, uuid.uuid4().hex
+        self.stop = Stop(job=job, saving=saving, timeout=120)
 
-    await eventually(started)
-    return job
+    async def work(self):
+        self.survey = await Survey.start(None, self.cluster, self.operation, self.stop, [])
+        return (await self.survey.work(0, lambda _: None))[self.job]
+
+    async def ready(self):
+        async def is_ready():
+            return work if (work := await self.work()).ready else None
+
+        return await eventually(is_ready)
+
+    async def end(self, waits=True):
+        async def ended():
+            report = await self.survey.agent.report()
+            assert "error" not in report, (await self.cluster.log(self.survey.agent.job))[-1500:]
+            state = report.get("stopping", {}).get(self.job, {})
+            return state if state.get("ended") else None
+
+        await self.survey.agent.go(seconds=120, waits=waits)
+        return endings.of_ray_job(self.job, await eventually(ended), self.stop.saving)
+
+    async def run(self):
+        await self.ready()
+        return await self.end()
+
+    async def steps(self):
+        return [int(step) for step in re.findall(r"finished step (\d+)", await self.cluster.tail(self.job, 1000))]
 
 
-async def arm(cluster, job, seconds=600):
-    helper = Helper(cluster, uuid.uuid4().hex, "Checkpoint")
-    await helper.start(jobs={job: (await cluster.job(job))["job_id"]}, seconds=seconds)
-    return helper, await eventually(helper.report)
+@asynccontextmanager
+async def suspending(cluster, entrypoint, says, env=(), **saving):
+    job = await submit(cluster, entrypoint, says, **dict(env))
+    try:
+        yield Suspending(cluster, job, Saving(**saving))
+    finally:
+        await cluster.stop(job)
 
 
-async def outcome(helper, job):
-    async def ended():
-        report = await helper.report()
-        assert "error" not in report, await helper.ray.log(helper._job)
-        state = report.get("jobs", {}).get(job, {})
-        return state if "outcome" in state else None
-
-    await helper.go()
-    return await eventually(ended)
+def script(folder, text):
+    (path := folder / "script.py").write_text(text)
+    return path
 
 
-async def test_a_script_under_a_shell_gets_more_than_rays_three_seconds_and_only_when_told(cluster, tmp_path):
-    script = Path(workloads.__file__).with_name("train.py")
-    job = await submit(
-        cluster, f"cd /; {sys.executable} {script}; true", "starting at", STATE=str(tmp_path), SAVE_SECONDS="5"
-    )
-    dismissed, _ = await arm(cluster, job)
-    await dismissed.stop()
-    await eventually(dismissed.died)
-    assert (await cluster.job(job))["status"] == "RUNNING"
+SAVES_IN_ITS_HANDLER = """
+import os, signal, sys, time, torch
 
-    helper, survey = await arm(cluster, job)
+def save(*_):
+    with open(f"{sys.argv[1]}/{os.environ.get('RANK', 0)}.pt", "wb") as file:
+        time.sleep(4)  # longer than Ray's own stop allows
+        if "RANK" in os.environ:
+            torch.distributed.barrier(torch.distributed.new_group())  # this needs the launcher's store
+        torch.save({"step": step}, file)
+    print("saved", flush=True)
+    sys.exit()
 
-    assert survey == {"runs": []}
-    assert (await outcome(helper, job))["outcome"] == "exited"
-    assert (tmp_path / "step").exists()
+if "RANK" in os.environ:
+    torch.distributed.init_process_group("gloo")
+signal.signal(signal.SIGTERM, save)
+for step, _ in enumerate(torch.utils.data.DataLoader(range(100_000), num_workers=2)):
+    print("finished step", step, flush=True)
+    time.sleep(0.2)
+"""
+
+
+@pytest.mark.parametrize(
+    ("command", "launcher", "ranks"),
+    [
+        ("python {script} {out}", None, 1),
+        ("bash -c 'python -m http.server -b 127.0.0.1 0 & python {script} {out} | tee {out}/log; {next}'", None, 1),
+        ("torchrun --nproc-per-node 2 --master-port {port} {script} {out} && {next}", "torchrun", 2),
+    ],
+    ids=["alone", "in a pipeline", "torchrun"],
+)
+async def test_the_signal_reaches_the_trainer_and_neither_its_loader_nor_its_wrapper(
+    cluster, tmp_path, command, launcher, ranks
+):
+    import torch
+
+    where = {"script": script(tmp_path, SAVES_IN_ITS_HANDLER), "out": tmp_path, "next": f"touch {tmp_path}/next"}
+    entrypoint = command.format(port=programs.free_ports(1)[0], **where)
+    async with suspending(cluster, entrypoint, "finished step 2") as job:
+        work = await job.work()
+
+        saved = await job.end()
+
+        assert (work.kind, work.signal, work.launcher, work.trainers) == ("script", "SIGTERM", launcher, ranks)
+        assert (saved.outcome, saved.forced) == ("exited", False)
+        assert max(torch.load(tmp_path / f"{rank}.pt")["step"] for rank in range(ranks)) == max(await job.steps())
+        await asyncio.sleep(0.5)
+        assert not (tmp_path / "next").exists()
+
+
+LOOP = "print('training', flush=True)\nwhile True: time.sleep(0.1)"
+
+
+@pytest.mark.parametrize(
+    ("setup", "signal", "outcome", "detail"),
+    [
+        ("", "SIGTERM", "unhandled", None),
+        ("import ray; ray.init()", "SIGTERM", "unhandled", None),
+        ("signal.signal(15, lambda *_: open('/no/such'))", "SIGTERM", "crashed", "FileNotFoundError: [Errno 2]"),
+        ("signal.signal(signal.SIGUSR1, lambda *_: sys.exit())", "SIGUSR1", "exited", None),
+    ],
+    ids=["no handler", "only Ray's handler", "a handler that raises", "Slurm's signal"],
+)
+async def test_the_ways_to_end_are_told_apart(cluster, tmp_path, setup, signal, outcome, detail):
+    path = script(tmp_path, f"import signal, sys, time\n{setup}\n{LOOP}")
+    async with suspending(cluster, f"python {path}", "training", signal=signal) as job:
+        assert (await job.work()).handled == bool(setup)
+        saved = await job.end()
+    assert (saved.outcome, saved.forced) == (outcome, outcome != "exited")
+    assert saved.detail is None if detail is None else saved.detail.startswith(detail)
+
+
+SAVES_IN_PLACE = """
+import itertools, sys, time
+for step in itertools.count(1):
+    time.sleep(0.2)
+    print("finished step", step, flush=True)
+    if step % int(sys.argv[2]) == 0:
+        with open(f"{sys.argv[1]}/last.ckpt", "w") as file:
+            print("saving", flush=True)
+            time.sleep(float(sys.argv[3]))
+            file.write(str(step))
+        print("checkpoint written", flush=True)
+"""
+
+
+async def test_no_signal_is_sent_during_a_save(cluster, tmp_path):
+    async with suspending(cluster, f"python {script(tmp_path, SAVES_IN_PLACE)} {tmp_path} 5 10", "saving") as job:
+        await job.work()
+        assert (await job.end()).outcome == "unhandled"
+    assert int((tmp_path / "last.ckpt").read_text()) % 5 == 0
+
+
+async def test_a_script_is_stopped_just_after_the_line_that_follows_its_save(cluster, tmp_path):
+    entrypoint = f"python {script(tmp_path, SAVES_IN_PLACE)} {tmp_path} 50 0"
+    async with suspending(cluster, entrypoint, "finished step", log="checkpoint written") as job:
+        saved = await job.run()
+        assert (saved.outcome, saved.forced) == ("unhandled", False)
+        assert max(await job.steps()) - int((tmp_path / "last.ckpt").read_text()) < 25
+
+
+async def test_an_agent_that_is_stopped_is_started_again_and_signals_only_once(cluster, tmp_path):
+    count = "signal.signal(15, lambda *_: print('signalled', flush=True))"
+    loop = f"print('training', flush=True)\nwhile not os.path.exists('{tmp_path}/exit'): time.sleep(0.1)"
+    path = script(tmp_path, f"import os, signal, time\n{count}\n{loop}")
+    async with suspending(cluster, f"python {path}", "training") as job:
+        await job.work()
+        await job.survey.agent.go(seconds=120, waits=True)
+
+        async def signals():
+            return (await cluster.tail(job.job, 100)).count("signalled")
+
+        async def started_again():
+            return "stopping" in await job.survey.agent.report() and job.survey.agent.job.endswith("-2")
+
+        await eventually(signals)
+        await cluster.stop(job.survey.agent.job)
+        await eventually(started_again)
+        (tmp_path / "exit").touch()
+
+        assert (await job.end()).outcome == "exited"
+        assert await signals() == 1
 
 
 CHANGED_SUPERVISOR = """
@@ -120,8 +207,7 @@ from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR
 
 @ray.remote(num_cpus=0)
 class Supervisor:
-    def __init__(self):
-        self._stop_event = type("Event", (), {"is_set": lambda _: int("changed")})()
+    pass
 
 name = JOB_ACTOR_NAME_TEMPLATE.format(job_id="changed")
 actor = Supervisor.options(name=name, namespace=SUPERVISOR_ACTOR_RAY_NAMESPACE).remote()
@@ -131,100 +217,127 @@ time.sleep(600)
 """
 
 
-async def test_a_job_that_has_gone_has_exited_but_one_that_cannot_be_stopped_is_an_error(cluster):
-    owner = await submit(cluster, shlex.join([sys.executable, "-c", CHANGED_SUPERVISOR]), "is up")
-    for_gone, for_changed = (Helper(cluster, uuid.uuid4().hex, "Checkpoint") for _ in range(2))
+async def test_a_job_that_has_gone_has_exited_but_one_whose_supervisor_is_strange_is_an_error(cluster, tmp_path):
+    settings = {"max_loss": 0, "late": 0, "lifetime": 60, "pauses": False, "operation": "any"}
+    settings |= {"signal_name": "SIGTERM", "log_text": None, "logged_at": []}
+    async with suspending(cluster, f"python {script(tmp_path, CHANGED_SUPERVISOR)}", "is up"):
+        for_gone, for_changed = (
+            Helper(cluster, uuid.uuid4().hex, "Checkpoint", jobs={job: None}, **settings) for job in ("gone", "changed")
+        )
+        await asyncio.gather(for_gone.start(), for_changed.start())
 
-    await for_gone.start(jobs={"gone": None}, seconds=600)
-    await for_changed.start(jobs={"changed": None}, seconds=600)
-
-    assert await outcome(for_gone, "gone") == {"outcome": "exited", "seconds": 0}
-    assert await eventually(for_changed.report) == {"error": "RayTaskError(ValueError)"}
-    await cluster.stop(owner)
+        assert (await eventually(for_gone.report))["work"]["gone"]["outcome"] == "exited"
+        assert (await eventually(for_changed.report))["error"].startswith("RayTaskError")
+        await for_gone.stop()
 
 
-TRAIN = """
-import pathlib, tempfile, time
+async def resumed_from(cluster, entrypoint, says, **env):
+    async with suspending(cluster, entrypoint, says, env) as job:
+        return [int(step) for step in re.findall(r"starting at step (\d+)", await cluster.tail(job.job, 1000))]
+
+
+@pytest.mark.parametrize("v2", ["1", "0"], ids=["V2", "V1"])
+async def test_a_periodic_ray_train_run_is_stopped_just_after_its_next_checkpoint(cluster, tmp_path, v2):
+    entrypoint, env = f"python {EXAMPLES}/ray_train_run.py {tmp_path}", {"RAY_TRAIN_V2_ENABLED": v2}
+    async with suspending(cluster, entrypoint, "finished step", env) as job:
+        work = await job.work()
+        assert (work.kind, work.ready, work.listens) == ("train", False, False)
+        assert [(storage.name, storage.path) for storage in work.storage] == [("example", f"{tmp_path}/example")]
+
+        saved = await job.run()
+
+        assert not saved.forced
+        assert Path(saved.checkpoint, "step").read_text() == "40"
+        assert max(await job.steps()) < (41 if v2 == "1" else 60)
+    assert await resumed_from(cluster, entrypoint, "starting at step", **env) == [40]
+
+
+async def test_a_dismissed_agent_lets_a_paused_run_carry_on_and_any_loss_stops_it_at_once(cluster, tmp_path):
+    async with suspending(cluster, f"python {EXAMPLES}/ray_train_run.py {tmp_path}", "finished step") as job:
+        await job.ready()
+        await job.survey.agent.stop()
+
+        async def trains():
+            return max(await job.steps()) > 42
+
+        await eventually(trains)
+        anyhow = Suspending(cluster, job.job, Saving(max_loss="any"))
+        saved = await anyhow.run()
+        assert (saved.outcome, saved.forced) == ("no answer", False)
+        assert saved.loss > 0 and max(await job.steps()) < 80
+
+
+async def test_a_ray_train_run_that_asks_gets_the_preemption_notice(cluster, tmp_path):
+    async with suspending(cluster, f"python {EXAMPLES}/ray_train_run.py {tmp_path} --on-notice", "finished") as job:
+        assert (await job.ready()).listens
+        saved = await job.end()
+        assert (saved.outcome, saved.loss, saved.forced) == ("stored", 0, False)
+
+        async def last_step_was_saved():
+            return max(await job.steps()) == int(Path(saved.checkpoint, "step").read_text())
+
+        await eventually(last_step_was_saved, timeout=10)
+
+
+UPLOADS_SLOWLY = """
+import pathlib, sys, tempfile, time
 import ray.train
+from ray import tune
 from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
 
-def save(text, seconds):
-    folder = tempfile.mkdtemp()
-    pathlib.Path(folder, "content").write_text(text)
-    def slowly(checkpoint, name):
-        time.sleep(seconds)
-        return ray.train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
-    ray.train.report({{}}, ray.train.Checkpoint.from_directory(folder), checkpoint_upload_fn=slowly,
-                     checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC)
+storage = sys.argv[1]
 
 def loop(config):
-    save("periodic", 2)
-    print("training", config["name"], flush=True)
-    while not {condition}:
+    def slowly(checkpoint, name):
+        time.sleep(config["upload"])
+        return ray.train.get_context().get_storage().persist_current_checkpoint(checkpoint, name)
+    print("training", config["upload"], flush=True)
+    for step in range(1, 10_000):
         time.sleep(0.2)
-    save("on notice", config["upload"])
-    time.sleep(600)
+        pathlib.Path(storage, f"step-{config['upload']}").write_text(str(step))
+        if step % 30 == 0:
+            pathlib.Path(folder := tempfile.mkdtemp(), "step").write_text(str(step))
+            ray.train.report({}, ray.train.Checkpoint.from_directory(folder), checkpoint_upload_fn=slowly,
+                             checkpoint_upload_mode=ray.train.CheckpointUploadMode.ASYNC)
 
-def fit(name, upload):
-    where = ray.train.RunConfig(storage_path={storage!r}, name=name)
-    DataParallelTrainer(loop, train_loop_config=dict(name=name, upload=upload), run_config=where).fit()
+def trial(config):
+    where = ray.train.RunConfig(storage_path=storage, name=f"run-{config['upload']}")
+    DataParallelTrainer(loop, train_loop_config=config, run_config=where).fit()
 
-{main}
+config = tune.RunConfig(name="sweep", storage_path=storage)
+tune.Tuner(trial, param_space={"upload": tune.grid_search([0, 3])}, run_config=config).fit()
 """
-ASKS = "ray.train.get_preemption_info()"
 
 
-def training(storage, condition=ASKS, main="fit('run', 2)"):
-    return shlex.join([sys.executable, "-c", TRAIN.format(condition=condition, storage=str(storage), main=main)])
+async def test_train_runs_inside_tune_lose_no_step_though_they_upload_in_the_background(cluster, tmp_path):
+    async with suspending(cluster, f"python {script(tmp_path, UPLOADS_SLOWLY)} {tmp_path}", "training 0") as job:
+        await eventually((tmp_path / "step-3").exists)
+        assert {storage.name for storage in (await job.work()).storage} == {"run-0", "run-3", "sweep"}
+        saved = await job.run()
+        assert (saved.loss, saved.forced) == (0, False)
+        for upload in (0, 3):
+            latest = max(tmp_path.glob(f"run-{upload}/checkpoint_2*/step"))
+            assert latest.read_text() == (tmp_path / f"step-{upload}").read_text()
 
 
-@pytest.mark.parametrize(
-    ("condition", "expected", "content"),
-    [(ASKS, "stored", "on notice"), ("False", "no answer", "periodic")],
-)
-async def test_ray_train_is_done_when_its_upload_is_and_costs_no_deadline_if_it_never_asks(
-    cluster, tmp_path, condition, expected, content
-):
-    job = await submit(cluster, training(tmp_path, condition), "training run")
-    helper, survey = await arm(cluster, job)
+async def test_tune_gets_the_signal_on_which_it_saves_and_its_trials_resume_where_they_were(cluster, tmp_path):
+    entrypoint = f"python {EXAMPLES}/tune_sweep.py {tmp_path}"
+    async with suspending(cluster, entrypoint, "trial 1 finished step 2") as job:
+        work = await job.ready()
+        saved = await job.end()
+        log = await cluster.tail(job.job, 1000)
 
-    state = await outcome(helper, job)
+    assert (work.kind, work.signal, work.storage[0].path) == ("tune", "SIGUSR1", f"{tmp_path}/sweep")
+    assert (saved.outcome, saved.loss, saved.forced) == ("stored", 0, False)
+    assert "the sweep has finished" not in log
+    reached = [max(map(int, re.findall(rf"trial {n} finished step (\d+)", log))) for n in (0, 1)]
+    async with suspending(cluster, entrypoint, "finished step") as again:
 
-    assert [(run["name"], run["storage"]) for run in survey["runs"]] == [("run", f"{tmp_path}/run")]
-    assert state["outcome"] == expected
-    assert Path(state["checkpoint"], "content").read_text() == content
-    assert expected == "stored" or 0 <= state["checkpoint_age"] < 600
-    await cluster.stop(job)
+        async def both_started():
+            found = dict(re.findall(r"trial (\d) starting at step (\d+)", await cluster.tail(again.job, 1000)))
+            return [int(found[n]) for n in "01"] if len(found) == 2 else None
 
-
-async def test_a_job_with_two_ray_train_runs_is_done_when_the_slower_upload_is(cluster, tmp_path):
-    both = "task = ray.remote(num_cpus=0)(fit); ray.get([task.remote('quick', 0), task.remote('slow', 5)])"
-    job = await submit(cluster, training(tmp_path, main=both), "training quick", RAY_DEDUP_LOGS="0")
-
-    async def both_train():
-        return "training slow" in await cluster.tail(job, 100)
-
-    await eventually(both_train)
-    helper, survey = await arm(cluster, job)
-
-    state = await outcome(helper, job)
-
-    assert state["outcome"] == "stored"
-    assert {run["name"] for run in survey["runs"]} == {"quick", "slow"}
-    saved = {file.parts[-3] for file in tmp_path.glob("*/*/content") if file.read_text() == "on notice"}
-    assert saved == {"quick", "slow"}
-    await cluster.stop(job)
-
-
-async def test_the_ray_train_example_resumes_from_the_step_that_it_stored(cluster, tmp_path):
-    entrypoint = f"{sys.executable} {Path('examples/ray_train.py').absolute()} {tmp_path}"
-    job = await submit(cluster, entrypoint, "starting at step 0")
-    stored = await outcome((await arm(cluster, job))[0], job)
-    await cluster.stop(job)
-
-    step = Path(stored["checkpoint"], "step").read_text()
-    assert int(step) > 0
-    await cluster.stop(await submit(cluster, entrypoint, f"starting at step {step}"))
+        assert all(start >= step for start, step in zip(await eventually(both_started), reached, strict=True))
 
 
 async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster):
@@ -250,8 +363,8 @@ async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(
 
     await eventually(running)
     idle, streaming = await eventually(connect), connect()
-    helper = Helper(cluster, uuid.uuid4().hex, "Drain")
-    await helper.start(ports=[port])
+    helper = Helper(cluster, uuid.uuid4().hex, "Drain", ports=[port])
+    await helper.start()
     assert await eventually(helper.report) == {"proxies": 1}
     stream = get(streaming, "/?stream=8")
 

@@ -66,8 +66,11 @@ class Fleet:
         """Starts these in order, and returns when every one that was started has ended."""
 
         def halted() -> bool:
-            if budget is not None and self.result.failures > budget and not self.result.halted:
-                self.result.halted = f"{self.result.failures} failed, and the budget was {budget}"
+            failures, forced = self.result.failures, self.result.count("forced")
+            if forced and not workflow.patched("forced-is-a-failure"):
+                failures -= forced
+            if budget is not None and failures > budget and not self.result.halted:
+                self.result.halted = f"{failures} failed or lost work, and the budget was {budget}"
             return bool(self.result.halted)
 
         for member in members:
@@ -124,6 +127,7 @@ class Scheduled:
         }
         if later := await ask(SUPERSEDED, firing, "Check that nothing later is due"):
             return FleetResult(operation=request.operation, halted=f"superseded at {later}").model_dump(mode="json")
+        request.unattended = request.operation != "resume"
         result: dict[str, Any] = await workflow.execute_child_workflow(
             "Fleet", request.json_value(), id=f"{workflow.info().workflow_id}/fleet"
         )

@@ -62,7 +62,7 @@ class Guard:
         if turn.op.plan.roll:
             await sequences.roll(turn)
         elif turn.op.plan.stop:
-            await sequences.finish_stop(turn)
+            await sequences.stop_for_guard(turn)
         else:
             await sequences.set_going(turn)
             turn.op.result.summary = "its JobSet was made to follow it"

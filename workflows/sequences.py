@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from changeover.activities import checkpoint, drain, resume, retire, rollout, suspend
+from changeover.activities import checkpoint, drain, prepare, resume, retire, rollout, suspend
 from changeover.activities import turn as turns
 from changeover.requests import Rollout
 from changeover.workflows.turn import Turn
@@ -10,13 +10,26 @@ from changeover.workflows.turn import Turn
 
 async def stop(turn: Turn) -> None:
     if turn.op.stop.notice == "jobs":
-        await turn.do(checkpoint.prepare)
+        await turn.do(prepare.prepare)
+    if turn.op.stop.saving.wait:
+        await turn.do(prepare.await_checkpoint)
+    await finish_stop(turn)
+
+
+async def stop_for_guard(turn: Turn) -> None:
+    """Someone else has passed the commit point already, so nothing can refuse."""
+    if turn.op.stop.saving.wait:
+        turn.commit()
+        await turn.do(prepare.await_checkpoint)
     await finish_stop(turn)
 
 
 async def finish_stop(turn: Turn) -> None:
     turn.commit()
-    await turn.do(suspend.commit)
+    if turn.op.stop.notice == "pods":
+        await turn.do(suspend.commit_and_watch_pods)
+    else:
+        await turn.do(suspend.commit)
     if turn.op.stop.notice == "jobs":
         await turn.do(checkpoint.checkpoint)
     if turn.op.stop.notice == "requests":
@@ -91,4 +104,4 @@ async def undo(turn: Turn) -> None:
     if turn.op.plan.roll:
         await go_back(turn)
     elif turn.op.plan.stop and turn.op.phase == "planned":
-        await turn.do(checkpoint.stand_down)
+        await turn.do(prepare.stand_down)

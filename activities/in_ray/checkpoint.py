@@ -1,246 +1,201 @@
-"""Gives Ray jobs their notice, and reports what they do with it."""
+"""The agent's task in a suspend. It says what each job would lose; told to go, it stops each where it loses least."""
 
-import gc
-import logging
-import os
-import sys
+from __future__ import annotations
+
+import json
+import math
 import time
-import types
 from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-import ray
-from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE
+from ray.exceptions import GetTimeoutError, RayActorError
 
-Facts = dict[str, Any]
+from .actors import ActorTable, Facts, find_supervisor, handle_to, run_in, run_in_each, skip_actor_imports
+from .driver import call, install
+from .train import Run, install_hooks
 
-# Getting a handle imports the actor's code, which takes half a second or more. Kept from that, Ray makes a handle that
-# works as well, except that it takes only keyword arguments.
-UNWANTED = ("ray.dashboard.modules.job.job_supervisor", "ray.train")
-
-
-def ask(actor: Any, function: Any, **arguments: Any) -> Any:
-    """Runs a function inside an actor's process."""
-    return ray.get(actor.__ray_call__.remote(fn=function, **arguments), timeout=30)
-
-
-def find_supervisor(job: str) -> Any:
-    """None if it has gone, with its job. If Ray has changed, this fails while the suspend can still be refused."""
-    try:
-        supervisor = ray.get_actor(JOB_ACTOR_NAME_TEMPLATE.format(job_id=job), SUPERVISOR_ACTOR_RAY_NAMESPACE)
-    except ValueError:
-        return None
-    with suppress(ray.exceptions.RayActorError):
-        ask(supervisor, lambda actor: actor._stop_event.is_set())
-        return supervisor
-    return None
-
-
-def stop_slowly(supervisor: Any, seconds: int) -> None:
-    import psutil
-
-    # Ray kills a stopped job after 3 s, unless this is set when the stop arrives.
-    os.environ["RAY_JOB_STOP_WAIT_TIME_S"] = str(seconds)
-    supervisor.noticed = []
-    for child in psutil.Process().children():
-        if child.status() != psutil.STATUS_ZOMBIE and "while kill -s 0" not in " ".join(child.cmdline()):
-            supervisor.noticed += [child, *child.children(recursive=True)]
-    supervisor._stop_event.set()
-
-
-def has_exited(supervisor: Any) -> bool:
-    import psutil
-
-    # In a pod nothing reaps orphans, so Ray itself takes a dead driver for a live one.
-    for process in supervisor.noticed:
-        try:
-            if process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
-                return False
-        except psutil.NoSuchProcess:
-            pass
-    return True
-
-
-def asks_for_notice(_worker: Any) -> bool:
-    """Whether any code in this worker, other than Ray's own, mentions get_preemption_info."""
-    wanted = "get_preemption_info"
-
-    def mentions(code: types.CodeType, scope: Facts) -> bool:
-        aliases = (scope.get(name) for name in code.co_names)
-        return (
-            wanted in code.co_names
-            or any(type(f) is types.FunctionType and f.__name__ == wanted for f in aliases)
-            or any(mentions(c, scope) for c in code.co_consts if isinstance(c, types.CodeType))
-        )
-
-    functions = (f for f in gc.get_objects() if type(f) is types.FunctionType)
-    own = (f for f in functions if not (f.__module__ or "").startswith("ray."))
-    return gc.get_freeze_count() > 0 or any(mentions(f.__code__, f.__globals__) for f in own)
-
-
-def reports_begun(_worker: Any) -> int:
-    from ray.train.v2._internal.execution.context import get_train_context
-
-    return int(get_train_context().report_call_index)
-
-
-def describe_run(controller: Any) -> Facts:
-    storage, mount = controller._storage_context, None
-    if storage.storage_filesystem.type_name == "local":
-        path = os.path.realpath(storage.experiment_fs_path)
-        with open("/proc/self/mounts") as mounts:
-            points = [line.split()[1] for line in mounts]
-        mount = max((point for point in points if os.path.commonpath([point, path]) == point), key=len)
-    return {"name": storage.experiment_dir_name, "storage": storage.experiment_fs_path, "mount": mount}
-
-
-def run_actors(controller: Any) -> Any:
-    """The run's workers, and the actor that tells them of a preemption."""
-    group = controller.get_worker_group()
-    watchers = [c._watcher for c in controller._worker_group_callbacks_to_propagate if hasattr(c, "_watcher")]
-    return [worker.actor for worker in group.get_workers()] if group else [], next(iter(watchers), None)
-
-
-def preempt(watcher: Any, deadline_ms: int) -> None:
-    # What draining the nodes would cause at the watcher's next poll, up to 5 s later.
-    watcher._on_drain_change(dict.fromkeys(watcher._node_to_ranks, deadline_ms))
-
-
-def progress(controller: Any) -> Facts:
-    """A checkpoint is registered only once every rank's upload has finished."""
-    manager = controller._checkpoint_manager
-    facts = {"reports": manager._current_report_index, "index": -1, "checkpoint": None}
-    if latest := manager.latest_checkpoint_result:
-        index = manager._checkpoint_to_report_index.get(latest.checkpoint, -1)
-        facts.update(index=index, checkpoint=latest.checkpoint.path)
-    return facts
-
-
-def checkpoint_age(controller: Any) -> Any:
-    from pyarrow.fs import FileSelector
-
-    if not (latest := controller._checkpoint_manager.latest_checkpoint_result):
-        return None
-    files = latest.checkpoint.filesystem.get_file_info(FileSelector(latest.checkpoint.path, recursive=True))
-    return min((time.time() - file.mtime.timestamp() for file in files if file.mtime), default=None)
-
-
-def controllers(job_id: str) -> list[Any]:
-    """Handles to a job's Ray Train controllers. They have no names, so each is made from its row in the GCS."""
-    from ray.core.generated import core_worker_pb2, gcs_pb2
-
-    worker, found = ray._private.worker.global_worker, []
-    gcs = ray._raylet.GlobalStateAccessor(ray._private.state.state.gcs_options)
-    gcs.connect()
-    for data in gcs.get_actor_table(ray.JobID.from_hex(job_id), "ALIVE"):
-        row = gcs_pb2.ActorTableData.FromString(data)
-        if row.class_name == "TrainController":
-            handle = core_worker_pb2.ActorHandle(
-                actor_id=row.actor_id,
-                owner_id=row.parent_id,
-                owner_address=row.owner_address,
-                creation_job_id=row.job_id,
-                actor_creation_task_function_descriptor=row.function_descriptor,
-                actor_cursor=ray.ObjectRef.nil().binary(),
-                max_pending_calls=-1,
-            )
-            found.append(
-                worker.core_worker.deserialize_and_register_actor_handle(handle.SerializeToString(), None, True)
-            )
-    return found
-
-
-class Run:
-    """A Ray Train run. It ignores the driver's signal, and keeps training after it has saved."""
-
-    def __init__(self, controller: Any) -> None:
-        self.controller = controller
-        self.facts = ask(controller, describe_run)
-        self.listens, self.begun = False, 0
-        self.last: Facts = {}
-
-    def notify(self, seconds: int) -> None:
-        workers, watcher = ask(self.controller, run_actors)
-        self.begun = ask(workers[0], reports_begun) if workers else 0
-        if watcher:
-            # Past our own deadline, or the controller would restart the workers while they save.
-            ask(watcher, preempt, deadline_ms=int((time.time() + seconds) * 1000))
-            self.listens = ask(workers[0], asks_for_notice)
-        self.last = self.latest()
-
-    def latest(self) -> Facts:
-        age = ask(self.controller, checkpoint_age)
-        return {"checkpoint": ask(self.controller, progress)["checkpoint"], "checkpoint_age": age}
-
-    def state(self) -> Facts:
-        try:
-            now = ask(self.controller, progress)
-        except ray.exceptions.RayActorError:  # this run has ended, and the job's others may still be saving
-            return {"outcome": "exited"}
-        if self.listens and now["index"] >= self.begun:
-            return {"outcome": "stored", "checkpoint": now["checkpoint"]}
-        if not self.listens and now["reports"] >= self.begun:  # any upload that was under way has finished
-            return {"outcome": "no answer", **self.latest()}
-        return dict(self.last)
+JUST_AFTER = 1.0
+"""A checkpoint that is no older than this is a moment to stop at."""
+TRAIN_V1_WORKERS = "ray.train._internal.worker_group"
+TRAIN_V2, TRAIN_V2_WORKERS = "ray.train.v2.", "ray.train.v2._internal.execution.worker_group.worker"
 
 
 class Job:
-    def __init__(self, name: str, job_id: Any, supervisor: Any) -> None:
-        self.name, self.supervisor = name, supervisor
-        self.runs = [Run(controller) for controller in controllers(job_id)] if job_id else []
+    def __init__(self, supervisor: Any, job_id: str | None, table: ActorTable, task: Checkpoint) -> None:
+        self.supervisor, self.job_id, self.table, self.task = supervisor, job_id, table, task
+        self.is_train_v1 = self.is_train_v2 = False
+        self.runs: list[Run] = []
+        self.worker_ids: set[bytes] = set()
+        self.listed_at = 0.0
+        self.ready: set[object] = set()
+        """The runs, or the job itself, that have reached a moment at which they could be stopped."""
+        self.at_notice: dict[Run, Facts] = {}
+        self.ended: dict[Run, Facts] = {}
 
-    def notify(self, seconds: int) -> None:
-        for run in self.runs:
-            run.notify(seconds)
-        if not self.runs:
-            ask(self.supervisor, stop_slowly, seconds=seconds)
+    def driver(self, method: str, **arguments: Any) -> Any:
+        return run_in(self.supervisor, call, method=method, **arguments)
 
-    def state(self) -> Facts:
-        """Has an "outcome" once there is nothing more to wait for."""
-        try:
-            if not self.runs:
-                return {"outcome": "exited"} if ask(self.supervisor, has_exited) else {}
-            order = [None, "no answer", "exited", "stored"]
-            return min((run.state() for run in self.runs), key=lambda state: order.index(state.get("outcome")))
-        except ray.exceptions.GetTimeoutError:  # busy, which is not done
+    def _find_runs(self) -> None:
+        if not self.job_id or time.time() - self.listed_at < 1:
+            return
+        self.listed_at = time.time()
+        self.is_train_v1 = bool(self.table.alive(self.job_id, TRAIN_V1_WORKERS))
+        self.is_train_v2 = bool(self.table.alive(self.job_id, TRAIN_V2))
+        rows = [row for row in self.table.alive(self.job_id, TRAIN_V2_WORKERS) if row.class_name == "RayTrainWorker"]
+        if {row.actor_id for row in rows} == self.worker_ids:
+            return
+        workers = list(map(handle_to, rows))
+        joined = [(i, place) for i, place in enumerate(run_in_each(workers, install_hooks)) if place]
+        self.worker_ids = {rows[i].actor_id for i, _ in joined}
+        runs: dict[str, Run] = {}
+        for i, place in sorted(joined, key=lambda pair: pair[1]["rank"]):
+            run = runs.setdefault(place["storage"]["path"], Run([], place["storage"], place["began"]))
+            run.workers.append(workers[i])
+        self.runs = list(runs.values())
+
+    def survey(self) -> Facts:
+        self._find_runs()
+        facts: Facts = self.driver("look", is_train=self.is_train_v1)
+        if self.is_train_v2:
+            return self._survey_runs(facts)
+        if not facts["periodic"] or facts["loss"] <= self.task.max_loss + JUST_AFTER * (facts["age"] is not None):
+            self.ready.add(self)
+        return facts | {"ready": self in self.ready} | ({"kind": "train"} if self.is_train_v1 else {})
+
+    def _survey_runs(self, driver: Facts) -> Facts:
+        """Describes the run that is furthest from a moment to stop at."""
+        looks = {run: run.look(pause=self.task.pauses, committed=False) for run in self.runs}
+        logged = driver["kind"] == "script" and driver["age"] is not None and driver["age"] <= JUST_AFTER
+        self.ready |= {
+            r for r, look in looks.items() if logged or look["listens"] or look["loss"] <= self.task.max_loss
+        }
+        waiting = [look for run, look in looks.items() if run not in self.ready]
+        worst = max(waiting or looks.values(), key=lambda look: look["loss"], default={"loss": 0})
+        storage = [run.storage for run in self.runs] + driver.get("storage", [])
+        signal = driver["signal"] if driver["kind"] == "tune" else None
+        return worst | {"kind": "train", "signal": signal, "storage": storage, "periodic": True, "ready": not waiting}
+
+    def stop(self) -> Facts:
+        """Takes the next step towards the job's end. The answer has "ended" once there is nothing more to wait for."""
+        facts: Facts = self.driver("look", is_train=self.is_train_v1)
+        if not self.is_train_v2:
+            return facts | self._signal(facts, due=not facts["periodic"] or self.task.may_stop(facts, share=0.5))
+        runs = self._stop_runs(facts) | {"storage": [run.storage for run in self.runs]}
+        if "ended" not in runs or facts["kind"] != "tune":
+            return runs
+        sweep = self._signal(facts, due=True)
+        return runs if sweep.get("outcome") == "stored" else facts | sweep
+
+    def _signal(self, facts: Facts, due: bool) -> Facts:
+        if not facts["signalled"]:
+            # A file that is always open, or a sweep that is always saving, must not use up the time to save.
+            overdue = self.task.used > 0.6 or (facts["kind"] == "tune" and self.task.elapsed > 5)
+            if due and (overdue or not facts["saving"]):
+                self.driver("send_signal", even_while_saving=overdue)
             return {}
-        except ray.exceptions.RayActorError:  # a supervisor ends with its job, and a controller with its run
-            return {"outcome": "exited"}
+        ending = self.driver("ending", is_train=self.is_train_v1)
+        return ending | {"ended": True} if ending else {}
+
+    def _stop_runs(self, driver: Facts) -> Facts:
+        """Gives each run its notice, and leaves it paused at a checkpoint. Describes the one that lost most."""
+        if not self.at_notice:
+            self.driver("freeze_wrappers")
+        logged = driver["kind"] == "script" and driver["periodic"] and self.task.may_stop(driver, share=0.95)
+        waiting = []
+        for run in (run for run in self.runs if run not in self.ended):
+            look = run.look(pause=True, committed=True)
+            if run not in self.at_notice:
+                self.at_notice[run] = look
+                run.give_notice(self.task.seconds)
+            expects_notice = look["listens"] or (look["undecided"] and self.task.max_loss > 0)
+            if look["loss"] and (look["saving"] or expects_notice or not (logged or self.task.may_stop(look, 0.95))):
+                waiting.append(look)
+                continue
+            run.pause_for(math.inf)
+            answered = look["listens"] and look["checkpoint"] != self.at_notice[run]["checkpoint"]
+            by_log = {key: driver[key] for key in ("age", "loss")} if logged and driver["loss"] < look["loss"] else {}
+            self.ended[run] = look | by_log | {"outcome": "stored" if answered else "no answer", "ended": True}
+        nothing_runs = {"outcome": "no answer", "loss": 0, "ended": True}
+        return max(waiting or self.ended.values(), key=lambda look: look["loss"], default=nothing_runs)
 
 
 class Checkpoint:
-    def __init__(self, jobs: Facts, seconds: int) -> None:
-        self.seconds, self.jobs = seconds, []
-        self.states: dict[str, Facts] = {}
-        sys.modules.update(dict.fromkeys(UNWANTED))  # type: ignore[arg-type]
-        logging.getLogger("ray._private.function_manager").disabled = True  # it would complain of each such handle
+    """`jobs` maps each submission to its job id. `max_loss` is None if any loss is accepted."""
+
+    def __init__(self, jobs: Facts, max_loss: float | None, late: float, lifetime: float, pauses: bool, **driver: Any):
+        self.max_loss = math.inf if max_loss is None else max_loss
+        self.late, self.pauses, self.expires = late, pauses, time.time() + lifetime
+        self.told_at, self.seconds, self.waits = 0.0, 0.0, False
+        self.jobs: dict[str, Job] = {}
+        self.states: dict[str, Facts] = {name: {"outcome": "exited", "ended": True, "ready": True} for name in jobs}
+        skip_actor_imports()
+        table = ActorTable()
         for name, job_id in jobs.items():
             if supervisor := find_supervisor(name):
-                self.jobs.append(Job(name, job_id, supervisor))
-            else:
-                self.states[name] = {"outcome": "exited", "seconds": 0}
+                with suppress(RayActorError):  # the job has just ended
+                    run_in(supervisor, install, **driver)
+                    self.jobs[name], self.states[name] = Job(supervisor, job_id, table, self), {}
+
+    @property
+    def elapsed(self) -> float:
+        return time.time() - self.told_at
+
+    @property
+    def used(self) -> float:
+        """The share of the time to save that has gone."""
+        return self.elapsed / self.seconds if self.seconds else 1
+
+    def may_stop(self, facts: Facts, share: float) -> bool:
+        """True if little enough would be lost, or once this share of the time has gone in waiting for that."""
+        within = facts["loss"] <= self.max_loss + self.late * (facts["age"] is not None)
+        return within or not self.waits or self.used > share
 
     def survey(self) -> Facts:
-        return {"runs": [run.facts for job in self.jobs for run in job.runs]}
+        if time.time() > self.expires:
+            raise SystemExit
+        for name, job in list(self.jobs.items()):
+            try:
+                self.states[name] = {k: round(v, 1) if type(v) is float else v for k, v in job.survey().items()}
+            except GetTimeoutError:
+                pass
+            except RayActorError:
+                job.listed_at = 0
+                if not find_supervisor(name):
+                    del self.jobs[name]
+                    self.states[name] = {"outcome": "exited", "ended": True, "ready": True}
+        time.sleep(0.03)
+        return {"work": dict(self.states)}
 
-    def act(self) -> Iterator[Facts]:
-        began, waiting, reported = time.monotonic(), list(self.jobs), None
-        for job in self.jobs:
-            with suppress(ray.exceptions.RayActorError):  # it has just ended, as its next state will say
-                job.notify(self.seconds)
-        while True:
-            for job in list(waiting):
-                state = self.states[job.name] = job.state()
-                if "outcome" in state:
-                    state["seconds"] = time.monotonic() - began
-                    waiting.remove(job)
-            if reported != self.states:
-                reported = dict(self.states)
-                yield {"jobs": self.states}
-            if not waiting:
-                return
-            time.sleep(0.02)
+    def act(self, go: bytes) -> Iterator[Facts]:
+        if not all(self.states.values()):  # an agent that was started again finds the order waiting
+            self.survey()
+        order = json.loads(go)
+        self.told_at, self.seconds, self.waits = time.time(), order["seconds"], order["waits"]
+        reported_at = 0.0
+        while self.jobs:
+            for name, job in list(self.jobs.items()):
+                self.states[name] = state = self._stop(name, job)
+                if state.get("ended"):
+                    state["seconds"], reported_at = self.elapsed, 0
+                    del self.jobs[name]
+            if self.jobs and time.time() - reported_at > 1:
+                reported_at = time.time()
+                yield {"stopping": self.states}
+            time.sleep(0.02 if self.jobs else 0)
+        yield {"stopping": self.states}
+
+    def _stop(self, name: str, job: Job) -> Facts:
+        try:
+            return job.stop()
+        except GetTimeoutError:  # busy, which is not done
+            return self.states[name]
+        except RayActorError:
+            finished_first = not (self.states[name].get("signalled") or find_supervisor(name))
+            return self.states[name] | {"outcome": "exited" if finished_first else "unknown", "ended": True}
 
     def undo(self) -> None:
-        """A notice cannot be taken back."""
+        """Before the order to go, lets paused runs carry on. A signal cannot be taken back."""
+        for run in (run for job in self.jobs.values() for run in job.runs if not self.told_at):
+            with suppress(RayActorError, GetTimeoutError):
+                run.pause_for(0)

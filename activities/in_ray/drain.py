@@ -64,6 +64,7 @@ def shed(proxy: Any, ports: list[int]) -> int:
 class Drain:
     def __init__(self, ports: list[int]) -> None:
         self.ports = ports
+        self.proxies = len(self.each_proxy(lambda proxy: len(servers(proxy))))
 
     def each_proxy(self, function: Any, *args: Any) -> list[Any]:
         named = [a for a in ray.util.list_named_actors(all_namespaces=True) if "SERVE_PROXY_ACTOR" in a["name"]]
@@ -71,9 +72,9 @@ class Drain:
         return list(ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5))
 
     def survey(self) -> dict[str, Any]:
-        return {"proxies": len(self.each_proxy(lambda proxy: len(servers(proxy))))}
+        return {"proxies": self.proxies}
 
-    def act(self) -> Iterator[dict[str, Any]]:
+    def act(self, _go: bytes) -> Iterator[dict[str, Any]]:
         busy_at = time.monotonic()
         while True:
             try:

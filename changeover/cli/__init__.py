@@ -21,7 +21,7 @@ _COMMANDS = {
     "schedule": ("schedule", "Suspend and resume a fleet by the clock"),
     "status": ("inspect", "Show an object's state, and what is working on it"),
     "history": ("inspect", "List an object's past operations"),
-    "logs": ("inspect", "Print the driver's last lines from before the suspend"),
+    "logs": ("inspect", "Print a job's last log lines from before the suspend"),
     "doctor": ("doctor", "Find what is stuck or about to be, and how to mend it"),
     "ui": ("serve", "Open Temporal's history UI"),
     "worker": ("serve", "Run the workflows"),
@@ -77,5 +77,6 @@ KUBE_OPTIONS = [
 def main(**_: str | None) -> None:
     """Suspend, resume, restart and roll out Ray and Kubeflow workloads without losing work.
 
-    Exits with 0 when done, 1 when failed, and 2 when refused with nothing changed.
+    Exits with 0 when done, 1 when failed, 2 when refused with nothing changed, and 3 when it ended but lost work or
+    cut requests.
     """

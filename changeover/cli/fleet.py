@@ -21,7 +21,7 @@ from changeover.requests import Fleet
 from changeover.results import FleetResult, Member
 from changeover.words import count
 
-_FIRST = ("failed", "refused", "running")
+_FIRST = ("failed", "refused", "forced", "running")
 
 
 async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wait: bool, yes: bool) -> int:
@@ -43,13 +43,15 @@ async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wa
         return 0
     result = await _watch(handle)
     call.answer(result, f"{_table(result.members)}\n{_tally(result)}")
-    return int(bool(result.failures or result.halted))
+    if result.halted or result.failures > result.count("forced"):
+        return 1
+    return show.FORCED if result.failures else 0
 
 
 async def _plan(call: Invocation, request: Fleet) -> list[Member]:
     from changeover.activities.fleet import select
     from changeover.activities.holds import in_batches
-    from changeover.activities.planning import make_plan
+    from changeover.activities.preview import preview
     from changeover.activities.snapshot import find
 
     async with call.kube() as kube:
@@ -57,8 +59,10 @@ async def _plan(call: Invocation, request: Fleet) -> list[Member]:
         async def plan(member: Member) -> None:
             try:
                 obj = await find(kube, member.target, member.namespace, member.uid)
-                made, _ = await make_plan(kube, obj, request.member(member.target, member.namespace, member.uid), now())
-                member.summary = made.idle or "; ".join(made.steps)
+                made, work = await preview(
+                    kube, obj, request.member(member.target, member.namespace, member.uid), now()
+                )
+                member.summary = made.idle or "; ".join([*work, *made.steps])
             except Refused as error:
                 member.outcome, member.summary = "refused", str(error)
 

@@ -71,5 +71,5 @@ async def logs(call: Invocation, words: tuple[str, ...]) -> None:
     async with call.kube(target(words)) as kube:
         obj = await find(kube, target(words), call.namespace)
         if not (kept := await secrets.load(kube, call.namespace, uid(obj), "logs")):
-            raise Refused("no log has been kept; Changeover keeps one when it suspends a running Ray job")
+            raise Refused("no log has been kept; Changeover keeps one when it suspends a running job")
     call.answer(kept, kept["log"].rstrip("\n"))

@@ -21,18 +21,20 @@ async def submit(call: Invocation, request: ObjectRequest, *, dry_run: bool, no_
 
 async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) -> None:
     from changeover.activities import lease, planning
+    from changeover.activities.preview import preview
     from changeover.activities.snapshot import find
     from changeover.plans.rollout import difference
 
     async with call.kube(request.target) as kube:
         obj, when = await find(kube, request.target, request.namespace), now()
-        plan, _ = await planning.make_plan(kube, obj, request, when)
+        plan, work = await preview(kube, obj, request, when)
         changes = difference(obj["spec"], await planning.wanted_spec(kube, obj, request, when)) if plan.roll else ""
         ledger = await lease.read(kube, request.namespace, obj["metadata"]["uid"])
     if ledger and ledger.holder:
         plan.notes.append(f"it would first wait for {ledger.holder.ticket.workflow_id}, and then plan again")
     effect = plan.roll.effect if plan.roll else None
     lines = [changes] * bool(changes) + [f"{request.action} {request.target}: {plan.idle or effect or 'the plan'}"]
+    lines += [f"  {line}" for line in work]
     lines += [f"  {number}. {step}" for number, step in enumerate(plan.steps, 1)]
     text = "\n".join([*lines, *(f"note: {note}" for note in plan.notes)])
     if answer:
@@ -40,6 +42,7 @@ async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) 
             {
                 "idle": plan.idle,
                 "effect": effect,
+                "work": work,
                 "steps": plan.steps,
                 "notes": plan.notes,
                 "difference": changes,

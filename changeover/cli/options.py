@@ -33,6 +33,7 @@ _NOT_FLAGS = {
     "operation",
     "kinds",
     "only",
+    "unattended",
 }
 _SHORT = {"selector": "-l", "all_namespaces": "-A"}
 
@@ -53,7 +54,7 @@ def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.P
             settings["is_flag"], flag = True, f"{flag}/--no-{flag[2:]}" if default else flag
         elif get_origin(field.annotation) is list:
             settings = {"multiple": True}
-        elif name.endswith(("timeout", "bake")):
+        elif name.endswith(("timeout", "bake", "loss")):
             settings["metavar"], default = "DURATION", default and span(default).replace(" min", "m")
         elif field.annotation is int or any(int in get_args(part) for part in get_args(field.annotation)):
             settings["type"] = int

@@ -18,6 +18,8 @@ from changeover.words import span
 if TYPE_CHECKING:
     from changeover.client import Handle
 
+FORCED = 3
+"""The exit status of an operation that ended, but lost work or cut requests."""
 _SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
@@ -109,7 +111,7 @@ async def follow(call: Invocation, handle: "Handle[Result]", no_wait: bool = Fal
     result = await watch(handle)
     notes(result.notes)
     call.answer(result, headline(result))
-    return int(result.outcome == "waiting")
+    return {"waiting": 1, "forced": FORCED}.get(result.outcome, 0)
 
 
 def headline(result: Result) -> str:

@@ -2,8 +2,9 @@
 
 from changeover.objects import Obj, age, condition, deleting, dig, finalizers, is_true, name
 
+SUBMITTER = "ray-job-submitter"
 # KubeRay adds these itself, and neither has anything to save.
-_KUBERAY_SIDECARS = ("autoscaler", "ray-job-submitter")
+_KUBERAY_SIDECARS = ("autoscaler", SUBMITTER)
 DEFAULT_GRACE = 30
 
 
@@ -13,6 +14,10 @@ def ready(pod: Obj) -> bool:
 
 def ended(pod: Obj) -> bool:
     return dig(pod, "status", "phase") in ("Succeeded", "Failed")
+
+
+def running(pod: Obj) -> bool:
+    return bool(dig(pod, "status", "phase") == "Running")
 
 
 def unscheduled(pod: Obj) -> bool:

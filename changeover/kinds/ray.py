@@ -30,8 +30,16 @@ def head(listed: list[Obj], cluster: str) -> Obj | None:
     return next((pod for pod in heads if not deleting(pod)), None)
 
 
+def container(pod: Obj) -> Obj:
+    """The one that runs Ray. KubeRay takes the first, but a webhook may then put a sidecar before it."""
+    listed: list[Obj] = pod["spec"]["containers"]
+    return next(
+        (c for c in listed if any(e["name"] == "KUBERAY_GEN_RAY_START_CMD" for e in c.get("env", []))), listed[0]
+    )
+
+
 def port(pod: Obj, port_name: str, default: int) -> int:
-    ports = dig(pod, "spec", "containers", 0, "ports", default=[])
+    ports = container(pod).get("ports", [])
     return next((p["containerPort"] for p in ports if p.get("name") == port_name), default)
 
 

@@ -71,23 +71,26 @@ class Samples:
         cluster = self.cluster_spec(name, workers, False, **{"VERSION": "v1"} | env)
         return self._object("RayService", name, {"serveConfigV2": config, "rayClusterConfig": cluster})
 
-    def _replicated_jobs(self, **job_spec: int) -> Obj:
-        command = ["bash", "-c", "trap 'sleep $SAVE_SECONDS; exit' TERM; sleep infinity & wait"]
+    def _replicated_jobs(self, env: dict[str, str], **job_spec: int) -> Obj:
+        on_signal = "sleep $SAVE_SECONDS; echo ${LAST_WORDS:-stopping}; exit ${EXIT_STATUS:-0}"
+        train = "echo training; while sleep ${SAVE_EVERY:-infinity} & wait; do echo checkpoint saved; done"
+        command = ["bash", "-c", f"trap '{on_signal}' TERM; {train}"]
+        variables = [{"name": key, "value": value} for key, value in ({"SAVE_SECONDS": "0.2"} | env).items()]
         node = {"name": "node", "image": self.image, "command": command, "resources": GPU}
         pod = {
             "initContainers": [{"name": "setup", "image": self.image, "command": ["true"]}],
-            "containers": [node | {"env": [{"name": "SAVE_SECONDS", "value": "0.2"}]}],
+            "containers": [node | {"env": variables}],
             "restartPolicy": "Never",
         }
         metadata = {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}
         template = {"metadata": metadata, "spec": {**job_spec, "template": {"spec": pod}}}
         return {"replicatedJobs": [{"name": "node", "template": template}]}
 
-    def jobset(self, name: str = "batch", pods: int = 2, queue: str | None = None) -> Obj:
-        return self._object("JobSet", name, self._replicated_jobs(parallelism=pods, completions=pods), queue)
+    def jobset(self, name: str = "batch", pods: int = 2, queue: str | None = None, **env: str) -> Obj:
+        return self._object("JobSet", name, self._replicated_jobs(env, parallelism=pods, completions=pods), queue)
 
     def runtime(self, name: str = "torch") -> Obj:
-        spec = {"mlPolicy": {"numNodes": 2}, "template": {"spec": self._replicated_jobs()}}
+        spec = {"mlPolicy": {"numNodes": 2}, "template": {"spec": self._replicated_jobs({})}}
         return self._object("TrainingRuntime", name, spec)
 
     def trainjob(self, name: str = "tune", queue: str | None = None) -> Obj:

@@ -7,7 +7,7 @@ from changeover.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue, rayservice
 from changeover.objects import Obj, dig, flagged, label, name
 from changeover.plans.rollout import new_cluster_plan, serving_cluster
-from changeover.plans.suspend import give_notice, timeout
+from changeover.plans.suspend import give_notice, leave_to_kubelet, timeout, with_annotations
 from changeover.records import Mark, Pin, Plan, Roll, Stop
 from changeover.requests import Checks, Guard, StopOptions
 
@@ -30,7 +30,10 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
     if cluster := s.one("RayCluster"):
         return _finish_suspend(s, request, cluster)
     if flagged(s.target):
-        return Plan(stop=Stop(pods=kind.selectors(s)), steps=["make the JobSet follow, and see its pods gone"])
+        stop = Stop(pods=kind.selectors(s))
+        plan = Plan(stop=stop, steps=["make the JobSet follow, and see its pods gone"])
+        leave_to_kubelet(s, plan, stop, _options(s.target, request, plan))
+        return plan
     if not kueue.admitted(s):
         return Plan(idle="Kueue has not admitted it")
     return Plan(start=True, steps=["make the JobSet follow"], notes=kind.check_start(s, Mark.on(s.target)))
@@ -40,10 +43,21 @@ def _finish_suspend(s: Snapshot, request: Guard, cluster: Obj) -> Plan:
     stop = kind_of(request.target).stop(s, restart=False, notice=True)
     stop.spec, stop.mark, stop.flag_last = {}, None, False
     plan = Plan(stop=stop, steps=["give notice", "see the pods gone"])
-    give_notice(s, plan, stop, min(request.cap, timeout(s.target, StopOptions())))
+    give_notice(s, plan, stop, _options(s.target, request, plan))
     # Urgent work has been waiting since the cluster was deleted, not since we noticed.
     stop.deadline = datetime.fromisoformat(cluster["metadata"]["deletionTimestamp"]) + timedelta(seconds=stop.timeout)
     return plan
+
+
+def _options(target: Obj, request: Guard, plan: Plan) -> StopOptions:
+    """A mistyped annotation must not cost the job its notice, and nobody is there to hear a refusal."""
+    try:
+        options = with_annotations(target, StopOptions(unattended=True))
+    except Refused as error:
+        options = StopOptions(unattended=True)
+        plan.notes.append(f"{error}; the defaults were used")
+    options.checkpoint_timeout = min(request.cap, timeout(options))
+    return options
 
 
 def checks(service: Obj) -> Checks:

@@ -57,6 +57,7 @@ def start_patch(s: Snapshot) -> Patch | None:
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
     stop, start = plan_suspend(s, request), plan_resume(s, request, after_stop=True)
     start.stop, start.steps, start.notes = stop.stop, stop.steps + start.steps, stop.notes + start.notes
+    start.unseen = stop.unseen
     return start
 
 

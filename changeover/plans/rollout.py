@@ -80,7 +80,7 @@ def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) 
         "wait until its replicas are warm and their pods ready",
         *([f"probe {roll.checks.probe.partition('?')[0]} on each"] if roll.checks.probe else []),
         "switch, and see the endpoints move",
-        f"drain {roll.old.name} for up to {span(roll.checks.drain_timeout)}",
+        f"drain {roll.old.name} for up to {span(roll.checks.drain_seconds)}",
         f"commit: tear {roll.old.name} down",
     ]
     notes = [f"the old cluster is kept at least {span(roll.linger)} after the switch, since {why}"] if why else []

@@ -1,14 +1,13 @@
 """Plans the end of a run."""
 
-from pathlib import PurePosixPath
-
 from changeover import names
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue, pods, ray
-from changeover.objects import Obj, annotation, dig, flagged, name
+from changeover.objects import Obj, annotation, deleting, flagged, name
+from changeover.plans import containers, endings
 from changeover.plans.checks import check_git, check_target
-from changeover.records import Plan, Stop
-from changeover.requests import Restart, StopOptions, Suspend
+from changeover.records import Plan, Saving, Stop
+from changeover.requests import ANNOTATED, Restart, StopOptions, Suspend
 from changeover.words import count, span
 
 DEFAULT_TIMEOUT = 300.0
@@ -31,10 +30,12 @@ def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
     plan = Plan(stop=stop, notes=kind.check_stop(s))
     if request.checkpoint_command and (not kind.runs_ray or kind.name == "RayService"):
         raise Refused(f"--checkpoint-command is for Ray jobs, and a {kind.name} runs none")
+    options = with_annotations(s.target, request)
     if kind.runs_ray:
-        give_notice(s, plan, stop, timeout(s.target, request))
+        give_notice(s, plan, stop, options)
     else:
-        _check_grace(s, stop, request)
+        leave_to_kubelet(s, plan, stop, options)
+        _check_grace(stop, options)
     plan.steps = _steps(s, stop, bool(command(s.target, request)))
     return plan
 
@@ -44,60 +45,84 @@ def paused(s: Snapshot) -> bool:
     return flagged(s.target) and not (s.workload and kueue.active(s.workload))
 
 
-def timeout(target: Obj, request: StopOptions) -> float:
-    if request.checkpoint_timeout is not None:
-        return request.checkpoint_timeout
-    try:
-        given = annotation(target, names.CHECKPOINT_TIMEOUT) or DEFAULT_TIMEOUT
-        return StopOptions.parse({"checkpoint_timeout": given}).checkpoint_timeout or 0
-    except Refused as error:
-        raise Refused(f"annotation {names.CHECKPOINT_TIMEOUT}: {error}") from None
+def with_annotations(target: Obj, request: StopOptions) -> StopOptions:
+    """The request's options, with those that it leaves open taken from the object."""
+    if not request.checkpoint:
+        return StopOptions(checkpoint=False, max_loss="any")
+    options = request.model_dump(include=set(StopOptions.model_fields))
+    for field in (field for field in ANNOTATED if options[field] is None):
+        key = f"changeover.io/{field.replace('_', '-')}"
+        try:
+            options[field] = getattr(StopOptions.parse({field: annotation(target, key) or None}), field)
+        except Refused as error:
+            raise Refused(f"annotation {key}: {str(error).removeprefix(f'{field}: ')}") from None
+    return StopOptions.parse(options)
+
+
+def timeout(options: StopOptions) -> float:
+    return DEFAULT_TIMEOUT if options.checkpoint_timeout is None else options.checkpoint_timeout
 
 
 def command(target: Obj, request: object) -> str:
     return getattr(request, "checkpoint_command", None) or annotation(target, names.CHECKPOINT_COMMAND)
 
 
-def give_notice(s: Snapshot, plan: Plan, stop: Stop, seconds: float) -> None:
+def _saving(options: StopOptions) -> Saving:
+    return Saving(
+        signal=options.checkpoint_signal or "SIGTERM",
+        log=options.checkpoint_log,
+        max_loss=options.max_loss or 0,
+        unattended=options.unattended,
+    )
+
+
+def give_notice(s: Snapshot, plan: Plan, stop: Stop, options: StopOptions) -> None:
+    """For the Ray kinds."""
     head = ray.head(s.pods, stop.cluster.name) if stop.cluster else None
+    stop.saving = _saving(options)
     if stop.notice and not (head and pods.ready(head)):
-        stop.notice = None
         plan.notes.append("the Ray head is absent or not ready, so the work gets no notice")
-    stop.timeout = seconds if stop.notice else 0
+        if stop.notice == "jobs" and head and pods.running(head):
+            plan.unseen = [endings.unseen(stop.job or "any", "its head was not ready", stop.saving)]
+        stop.notice = None
+    stop.timeout = timeout(options) if stop.notice else 0
 
 
-def _check_grace(s: Snapshot, stop: Stop, request: Suspend) -> None:
-    stop.timeout = min(map(pods.grace, s.pods), default=0)
-    asked = request.checkpoint_timeout is not None or annotation(s.target, names.CHECKPOINT_TIMEOUT)
-    if s.pods and request.checkpoint and asked and timeout(s.target, request) > stop.timeout:
+def leave_to_kubelet(s: Snapshot, plan: Plan, stop: Stop, options: StopOptions) -> None:
+    """For the other kinds, whose pods save within their own grace period."""
+    stop.saving, stop.timeout = _saving(options), min(map(pods.grace, s.pods), default=0)
+    if not (running := [pod for pod in s.pods if pods.running(pod)]):
+        return
+    stop.notice = "pods"
+    if options.checkpoint_log and options.max_loss != "any" and not all(map(deleting, running)):
+        stop.saving.wait = timeout(options)
+    if options.checkpoint:
+        plan.notes += containers.warnings(running, options.checkpoint_signal)
+
+
+def _check_grace(stop: Stop, options: StopOptions) -> None:
+    if stop.notice and not stop.saving.wait and (options.checkpoint_timeout or 0) > stop.timeout:
         raise Refused(
             f"its pods have {span(stop.timeout)} to save (terminationGracePeriodSeconds), "
-            f"and a --checkpoint-timeout of {span(timeout(s.target, request))} cannot lengthen that"
+            f"and a --checkpoint-timeout of {span(timeout(options))} cannot lengthen that"
         )
 
 
 def _steps(s: Snapshot, stop: Stop, has_command: bool) -> list[str]:
     fields = ", ".join(f"spec.{field}" for field in stop.spec)
     flag = f"deactivate workload/{name(s.workload)}" if s.workload else f"set {fields}"
+    commit = "commit" if stop.flag_last else f"commit: {flag if stop.spec else 'tell KubeRay to retry'}"
     steps = {
-        "jobs": ["run the checkpoint command"] * has_command + [f"give notice, and {span(stop.timeout)} to save"],
-        "requests": [f"give running requests {span(stop.timeout)} to finish"],
-        None: [f"leave the pods their own {span(stop.timeout)} to save"] * bool(stop.timeout),
+        "jobs": ["run the checkpoint command"] * has_command
+        + [commit, f"give notice, and {span(stop.timeout)} to save"],
+        "requests": [commit, f"give running requests {span(stop.timeout)} to finish"],
+        "pods": [commit, f"leave the pods their own {span(stop.timeout)} to save"],
+        None: [commit],
     }[stop.notice]
-    commit = f"commit: {flag if stop.spec else 'tell KubeRay to retry'}"
-    steps.insert(int(has_command and stop.notice == "jobs"), "commit" if stop.flag_last else commit)
-    steps += [flag] * stop.flag_last
+    steps = [wait_step(stop.saving.wait)] * bool(stop.saving.wait) + steps + [flag] * stop.flag_last
     gpus = sum(pods.gpus(pod["spec"]) for pod in s.pods)
     return [*steps, f"see {count(len(s.pods), 'pod')} gone, which hold {count(gpus, 'GPU')}"]
 
 
-def why_unresumable(run: Obj, head: Obj) -> str | None:
-    """Why a Ray Train run would start from nothing, given what the helper found."""
-    if run["name"].startswith("ray_train_run-"):
-        return "has no RunConfig(name=...), so the next run would not find its checkpoint"
-    if run["mount"] is None:
-        return None
-    scratch = {volume["name"] for volume in head["spec"].get("volumes", []) if "emptyDir" in volume}
-    mounts = dig(head, "spec", "containers", 0, "volumeMounts", default=[])
-    lost = {PurePosixPath("/"), *(PurePosixPath(m["mountPath"]) for m in mounts if m["name"] in scratch)}
-    return f"stores under {run['storage']}, which goes with the pod" if PurePosixPath(run["mount"]) in lost else None
+def wait_step(seconds: float) -> str:
+    return f"wait up to {span(seconds)} for its next checkpoint"

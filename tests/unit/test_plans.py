@@ -10,7 +10,7 @@ from changeover.local.samples import Samples
 from changeover.objects import dig
 from changeover.plans import rollout
 from changeover.plans.resume import plan_resume, start_spec
-from changeover.plans.suspend import plan_suspend, why_unresumable
+from changeover.plans.suspend import plan_suspend
 
 SAMPLES = Samples()
 HEAD = ("rayClusterConfig", "headGroupSpec")
@@ -160,28 +160,6 @@ def test_adopting_is_refused_if_it_would_delete_volumes_and_resume_if_the_jobset
         plan_resume(Snapshot(stored(trainjob), parts), Resume(target="trainjob/tune", adopt_runtime=True))
     with pytest.raises(Refused, match=r"JobSet is missing.*--adopt-runtime"):
         plan_resume(Snapshot(stored(trainjob), parts[:1]), Resume(target="trainjob/tune"))
-
-
-@pytest.mark.parametrize(
-    ("name", "mount", "why"),
-    [
-        ("ray_train_run-2027", None, "no RunConfig"),
-        ("run", "/", "goes with the pod"),
-        ("run", "/scratch", "goes with the pod"),
-        ("run", "/data", None),
-        ("run", None, None),
-    ],
-)
-def test_whether_a_ray_train_run_could_resume(name, mount, why):
-    mounts = [{"name": "scratch", "mountPath": "/scratch/"}, {"name": "data", "mountPath": "/data"}]
-    head = {
-        "spec": {
-            "containers": [{"volumeMounts": mounts}],
-            "volumes": [{"name": "scratch", "emptyDir": {}}, {"name": "data"}],
-        }
-    }
-    found = why_unresumable({"name": name, "mount": mount, "storage": "/x"}, head)
-    assert found is None if why is None else why in found
 
 
 @pytest.mark.parametrize(

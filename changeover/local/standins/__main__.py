@@ -15,11 +15,11 @@ async def main(folder: Path) -> None:
         world = World(kube)
         await world.install()
         await node.register(world)
-        network = Network(world)
-        async with await network.listen(folder / "pods.sock"):
+        network, kubelet = Network(world), node.Kubelet()
+        async with await network.listen(folder / "pods.sock", kubelet):
             await world.run(
                 {
-                    "Pod": [node.Kubelet().reconcile],
+                    "Pod": [kubelet.reconcile],
                     "RayCluster": [training.kueue, kuberay.raycluster],
                     "RayJob": [training.kueue, kuberay.RayJobs(network).reconcile],
                     "RayService": [rayservice.RayServices(network).reconcile],

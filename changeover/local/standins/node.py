@@ -1,19 +1,28 @@
 """The scheduler and the kubelet. A Ray pod uses its whole grace, and only its first delete sets that."""
 
+import asyncio
 import itertools
 import time
 from collections import deque
+from datetime import datetime, timedelta
+
+from aiohttp import web
 
 from changeover.activities.kube import Call
 from changeover.kinds import pods
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, age, deleting, dig, label, name, query, uid
+from changeover.objects import Obj, Query, age, deleting, dig, label, name, now, query, uid
 
+KUBELET_PORT = 10250
 _DOCUMENTATION_NETWORKS = ("192.0.2", "198.51.100", "203.0.113")
 
 
 async def register(world: World) -> None:
-    await world.kube.write(Call("POST", "/api/v1/nodes", {"metadata": {"name": "node"}}))
+    status = {
+        "addresses": [{"type": "InternalIP", "address": "192.0.2.1"}],
+        "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},
+    }
+    await world.kube.write(Call("POST", "/api/v1/nodes", {"metadata": {"name": "node"}, "status": status}))
 
 
 def variable(pod: Obj, key: str, default: str = "") -> str:
@@ -25,6 +34,9 @@ class Kubelet:
     def __init__(self) -> None:
         self._free = deque(f"{net}.{host}" for net, host in itertools.product(_DOCUMENTATION_NETWORKS, range(1, 255)))
         self._exits: dict[str, float] = {}
+        self._starts: dict[str, datetime] = {}
+        self._ends: dict[str, tuple[datetime, bool]] = {}
+        """When each pod ended, and whether it was by itself."""
 
     async def reconcile(self, world: World, pod: Obj) -> float | None:
         if pods.unscheduled(pod):
@@ -48,6 +60,7 @@ class Kubelet:
             return {"name": container["name"], "ready": True, "restartCount": 0, "state": state, **image}
 
         self._free.rotate(-1)
+        self._starts[uid(pod)] = now()
         await world.put(
             pod,
             "status",
@@ -66,9 +79,43 @@ class Kubelet:
         if left > 0 and not pods.ended(pod):
             return left
         if grace:
-            await self._end(world, pod)
+            await self._end(world, pod, by_itself=takes < grace)
             await world.kube.delete(query(pod), uid(pod), gracePeriodSeconds=0)
         return None
 
-    async def _end(self, world: World, pod: Obj) -> None:
-        await world.put(pod, "status", phase="Failed", conditions=conditions(PodScheduled=True, Ready=False))
+    async def _end(self, world: World, pod: Obj, by_itself: bool = False) -> None:
+        ended, by_itself = self._ends.setdefault(uid(pod), (now(), by_itself))
+        code = int(variable(pod, "EXIT_STATUS", "0")) if by_itself else 137
+        state = {"terminated": {"exitCode": code, "finishedAt": ended.strftime("%Y-%m-%dT%H:%M:%SZ")}}
+        statuses = [s | {"ready": False, "state": state} for s in dig(pod, "status", "containerStatuses", default=[])]
+        state_of_pod = conditions(PodScheduled=True, Ready=False)
+        await world.put(pod, "status", phase="Failed", conditions=state_of_pod, containerStatuses=statuses)
+
+    def _lines(self, pod: Obj) -> list[tuple[datetime, str]]:
+        """What the samples' command has logged so far."""
+        began, period = self._starts.get(uid(pod), now()), timedelta(seconds=int(variable(pod, "SAVE_EVERY", "0")))
+        ended, by_itself = self._ends.get(uid(pod), (now(), False))
+        saves = [
+            (began + period * (n + 1), "checkpoint saved") for n in range((ended - began) // period if period else 0)
+        ]
+        return [(began, "training"), *saves, *[(ended, variable(pod, "LAST_WORDS", "stopping"))] * by_itself]
+
+    async def logs(self, world: World, request: web.BaseRequest) -> web.StreamResponse:
+        if not (pod := world.objects.get(Query("Pod", *request.path.split("/")[2:4]))):
+            return web.Response(status=404)
+        since = now() - timedelta(seconds=int(request.query.get("sinceSeconds", 10**6)))
+        response, sent = (
+            web.StreamResponse(),
+            max(0, len(self._lines(pod)) - int(request.query.get("tailLines", 10**6))),
+        )
+        await response.prepare(request)
+        while True:
+            last = uid(pod) in self._ends or "follow" not in request.query or not request.transport
+            lines = self._lines(pod)
+            await response.write(
+                "".join(f"{at.isoformat()} {text}\n" for at, text in lines[sent:] if at >= since).encode()
+            )
+            if last:
+                return response
+            sent = len(lines)
+            await asyncio.sleep(0.1)

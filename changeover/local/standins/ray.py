@@ -4,9 +4,10 @@ import asyncio
 import json
 import re
 import shlex
+import ssl
 import time
 from collections import Counter
-from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +15,20 @@ from aiohttp import web
 
 from changeover import names
 from changeover.kinds import pods, ray
-from changeover.local.standins.node import variable
+from changeover.local.standins import jobs
+from changeover.local.standins.jobs import Job
+from changeover.local.standins.node import KUBELET_PORT, Kubelet, variable
 from changeover.local.standins.world import World
 from changeover.objects import Obj, controller, deleting, dig, label, namespace, query, uid
 
 TOKEN = "stand-in-token"
-_SAVED: dict[tuple[str, str], int] = {}
-"""The step that each sample has saved, by namespace and name. It outlives clusters, as a volume would."""
 
 
-@dataclass
-class Job:
-    entrypoint: str
-    began: float = field(default_factory=time.monotonic)
-    first_step: int = 0
-    noticed: float | None = None
-    stopped: bool = False
+@cache
+def _order(entrypoint: str) -> Obj:
+    """The agent's last argument, without its sources, which are slow to unquote."""
+    start = entrypoint.rindex("""'{"task":""")
+    return dict(json.loads(shlex.split(entrypoint[start : entrypoint.index(', "sources":', start)] + "}'")[0]))
 
 
 class Cluster:
@@ -39,7 +38,7 @@ class Cluster:
         self.network, self.head = network, head
         self.key = (namespace(head), label(head, "ray.io/originated-from-cr-name") or label(head, ray.CLUSTER))
         self.jobs: dict[str, Job] = {}
-        self.orders: set[str] = set()
+        self.orders: dict[str, tuple[float, bytes]] = {}
         self.was_gated = False
         self.apps: dict[str, Obj] = {}
         self.replicas: Counter[str] = Counter()
@@ -50,14 +49,7 @@ class Cluster:
         return [pod for pod in self.network.world.owned(cluster, "Pod") if pods.ready(pod)] if cluster else []
 
     def submit(self, name: str, entrypoint: str) -> None:
-        self.jobs.setdefault(name, Job(entrypoint, first_step=_SAVED.get(self.key, 0)))
-
-    def _saved_step(self, job: Job) -> int | None:
-        takes = float(variable(self.head, "SAVE_SECONDS", "1"))
-        if job.noticed is None or time.monotonic() < job.noticed + takes:
-            return None
-        _SAVED[self.key] = job.first_step + 1 + int((job.noticed - job.began) * 5)
-        return _SAVED[self.key]
+        self.jobs.setdefault(name, Job(entrypoint, self.head, self.key))
 
     def describe(self, name: str) -> Obj:
         job, code = self.jobs[name], None
@@ -75,28 +67,23 @@ class Cluster:
     def log(self, name: str) -> str:
         job = self.jobs[name]
         if job.entrypoint.startswith("python -c"):
-            return f"changeover: {json.dumps(self._helper(json.loads(shlex.split(job.entrypoint)[-1])))}\n"
-        if said := re.search(r"echo (.*);", job.entrypoint):
-            return f"{said[1]}\n"
-        saved = self._saved_step(job)
-        return f"starting at step {job.first_step}\n" + (f"saved step {saved}\n" if saved else "")
+            return f"changeover: {json.dumps(self._agent(job))}\n"
+        said = re.search(r"echo (.*);", job.entrypoint)
+        return f"{said[1]}\n" if said else job.log()
 
-    def _helper(self, order: Obj) -> Obj:
-        if order["go"] not in self.orders:
-            return {"runs": []}
-        if order["task"] == "Drain":
-            if busy := sum(self.network.requests[uid(pod)] for pod in self.pods()):
-                self.busy_at = time.monotonic()
-            return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time()}
-        jobs = {name: self.jobs[name] for name in order["settings"]["jobs"]}
-        done = {"outcome": "exited", "seconds": float(variable(self.head, "SAVE_SECONDS", "1"))}
-        return {"jobs": {name: done if self._saved_step(job) else {} for name, job in jobs.items()}}
+    def _agent(self, agent: Job) -> Obj:
+        order = _order(agent.entrypoint)
+        go = None if agent.stopped else self.orders.get(order["go"])
+        if order["task"] == "Checkpoint":
+            return jobs.report(order["settings"], self.jobs, agent.began, go)
+        if not go:
+            return {"proxies": len(self.pods())}
+        if busy := sum(self.network.requests[uid(pod)] for pod in self.pods()):
+            self.busy_at = time.monotonic()
+        return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time()}
 
-    def go(self, package: str) -> None:
-        self.orders.add(f"gcs://{package}")
-        for name, job in self.jobs.items():
-            if "checkpoint" in package and not name.startswith("changeover-"):
-                job.noticed = job.noticed or time.monotonic()
+    def go(self, package: str, content: bytes) -> None:
+        self.orders.setdefault(f"gcs://{package}", (time.monotonic(), content))
 
     def deploy(self, config: Obj) -> None:
         self.apps = {app["name"]: app for app in config["applications"]}
@@ -137,11 +124,16 @@ class Network:
     def _of(self, head: Obj) -> Cluster:
         return self._clusters.setdefault(uid(head), Cluster(self, head))
 
-    async def listen(self, path: Path) -> asyncio.Server:
+    async def listen(self, path: Path, kubelet: Kubelet) -> asyncio.Server:
+        tls = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+        tls.load_cert_chain(path.parent / "certs/apiserver.crt", path.parent / "certs/apiserver.key")
+
         async def tunnel(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
             address, _, port = (await reader.readuntil(b"\r\n\r\n")).split()[1].decode().partition(":")
 
             async def handle(request: web.BaseRequest) -> web.StreamResponse:
+                if port == str(KUBELET_PORT):
+                    return await kubelet.logs(self.world, request)
                 pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
                 if not pod or pods.ended(pod) or (port == "8265" and variable(pod, "UNREACHABLE")):
                     return web.Response(status=502)
@@ -149,8 +141,15 @@ class Network:
 
             http = web.Server(handle)()
             writer.write(b"HTTP/1.1 200 OK\r\n\r\n")
-            writer.transport.set_protocol(http)
-            http.connection_made(writer.transport)
+            transport: Any = writer.transport
+            if port == str(KUBELET_PORT):
+                await writer.start_tls(tls)
+                transport, early = writer.transport, await reader.readuntil(b"\r\n\r\n")
+            else:
+                early = b""
+            transport.set_protocol(http)
+            http.connection_made(transport)
+            http.data_received(early)
             self._tunnels.append(writer)  # a writer that is collected closes its transport
 
         self._tunnels: list[asyncio.StreamWriter] = []
@@ -180,7 +179,7 @@ class Network:
             case "GET", ["v0", "logs", "file"]:
                 return web.Response(text=cluster.log(request.query["filename"][len("job-driver-") : -len(".log")]))
             case "PUT", ["packages", "gcs", package]:
-                cluster.go(package)
+                cluster.go(package, await request.read())
             case "GET", ["serve", "applications"]:
                 reply = cluster.serve()
             case "PUT", ["serve", "applications"]:

@@ -17,6 +17,8 @@ namespaced:
   - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch, patch]}
   # Give pods a deadline in case every worker dies, and delete them with a short grace.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+  # See a job log its checkpoint, tell how a pod answered its signal, and keep its last lines.
+  - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # Reach Ray's dashboard and Serve's port. Ray runs any job that it is sent, so this amounts to exec in Ray pods.
   - {apiGroups: [""], resources: [pods/proxy], verbs: [get, create, update]}
   # Read Ray's token. Keep specs, probe headers and logs out of Temporal. There is no list: Secrets are read by name.

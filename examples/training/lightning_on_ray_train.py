@@ -1,6 +1,6 @@
 """Lightning under Ray Train, with a callback that saves when the run is given notice.
 
-usage: python lightning_train.py STORAGE
+usage: python lightning_on_ray_train.py STORAGE
 """
 
 import sys
