@@ -15,7 +15,7 @@ from yarl import URL
 
 from changeover import kubeconfig, names
 from changeover.activities import metrics
-from changeover.activities.login import Login, log_in
+from changeover.activities.login import log_in
 from changeover.errors import Refused
 from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, ref, uid
 from changeover.redaction import redact
@@ -23,6 +23,7 @@ from changeover.redaction import redact
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
 LOGIN_SECONDS = 600
+LOGIN_RETRY_SECONDS = 10
 DISCOVERY_SECONDS = 10
 LONGEST_LINE = 1 << 16
 """Of a log. A progress bar never ends its line."""
@@ -64,10 +65,15 @@ class Kube:
         self.visited = {cluster.namespace}
         self._groups: dict[str, str] = {}
         self._discovered = self._logged_in = float("-inf")
+        self.last_command: Callable[[], float] = lambda: 0
+        """When the user last ran a command. Before it, they may have signed their exec plugin in as someone else."""
+        self._login_follows = 0.0
+        self._login_failure: str | None = None
         self._lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
-        self._login = await self._log_in()
+        self._login = await log_in(self.cluster)
+        self._logged_in = time.monotonic()
         connector = aiohttp.TCPConnector(limit=0)
         self._session = aiohttp.ClientSession(
             connector=connector, read_bufsize=4 << 20, cookie_jar=aiohttp.DummyCookieJar()
@@ -237,26 +243,41 @@ class Kube:
             raise ApiError(404, f"{group} is not installed, so there is no {kind}")
         return version
 
-    async def _log_in(self) -> Login:
-        self._logged_in = time.monotonic()
-        return await log_in(self.cluster)
-
-    async def _renew(self, older_than: float) -> bool:
+    async def _renew(self, older_than: float, *, reread: bool = False) -> None:
         async with self._lock:
-            if time.monotonic() - self._logged_in > older_than:
+            if time.monotonic() - self._logged_in <= older_than:
+                return
+            if reread:
+                self.cluster = kubeconfig.refreshed(self.cluster)
+            try:
+                self._login, self._login_failure = await log_in(self.cluster), None
+            except Refused as error:
+                self._login_failure = str(error)  # what we hold may still be good, and the server will say if not
+            self._logged_in = time.monotonic()
+
+    async def _follow_last_command(self) -> None:
+        async with self._lock:
+            if (command := self.last_command()) > self._login_follows:
                 try:
-                    self._login = await self._log_in()
-                except Refused:
-                    return False  # what we hold may still be good, and the server will say if not
-        return True
+                    self._login = await log_in(self.cluster)
+                except Refused as error:
+                    raise ApiError(0, f"cannot sign in again: {error}") from None
+                self._login_follows, self._login_failure = command, None
 
     @asynccontextmanager
     async def _open(self, call: Call) -> AsyncIterator[aiohttp.ClientResponse]:
         try:
-            await self._renew(LOGIN_SECONDS)
+            if self.last_command() > self._login_follows:
+                await self._follow_last_command()
+            elif not self._lock.locked():  # a slow exec plugin must not hold up every request
+                await self._renew(LOGIN_RETRY_SECONDS if self._login_failure else LOGIN_SECONDS)
             response = await self._request(call)
-            if response.status == 401 and await self._renew(1):
+            if response.status == 401:
                 response.release()
+                # Through the proxy, it may be the pod that objects, which is no reason to take other credentials.
+                await self._renew(1, reread="/proxy/" not in call.path)
+                if self._login_failure:
+                    raise ApiError(0, f"cannot sign in again: {self._login_failure}")
                 response = await self._request(call)
             async with response:
                 yield response
@@ -273,7 +294,7 @@ class Kube:
             params=call.params,
             data=call.body if raw else None,
             json=None if raw else call.body,
-            headers={"User-Agent": names.MANAGER, **(call.headers or {}), **login.headers},
+            headers=[*{"User-Agent": names.MANAGER, **(call.headers or {})}.items(), *login.headers],
             ssl=login.tls,
             server_hostname=login.server_name,
             proxy=login.proxy,

@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from datetime import timedelta
-from typing import Generic, NamedTuple, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, overload
 from urllib.parse import quote
 
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
@@ -20,6 +20,9 @@ from changeover.errors import Failed, Refused
 from changeover.objects import now
 from changeover.requests import Fleet, ObjectRequest, Request
 from changeover.results import FleetResult, Result
+
+if TYPE_CHECKING:
+    from changeover.embedded import Home
 
 R = TypeVar("R", Result, FleetResult)
 Q = TypeVar("Q", bound=Request)
@@ -86,17 +89,27 @@ class Changeover:
         ui: str | None = None,
     ) -> None:
         self.temporal, self.task_queue, self.cluster, self.ui = temporal, task_queue, cluster, ui
+        self._home: Home | None = None
 
     @classmethod
     async def connect(cls, *, context: str | None = None, kubeconfig_files: str | None = None) -> Self:
+        """`kubeconfig_files` is a list in the form of KUBECONFIG, and each file in it must exist."""
+        files = [path.expanduser() for path in kubeconfig.split(kubeconfig_files or "")]
+        return await cls.connect_to(kubeconfig.find(context, files))
+
+    @classmethod
+    async def connect_to(cls, cluster: kubeconfig.Cluster | None) -> Self:
+        """As `connect`, for a cluster that has been looked up already."""
         if temporal := await connect_configured():
-            cluster = kubeconfig.find(context, kubeconfig_files)
             return cls(temporal, task_queue=task_queue(), cluster=cluster, ui=_ui(temporal))
         from changeover.embedded import Home
 
-        cluster = kubeconfig.require(context, kubeconfig_files)
-        server = await Home.of(cluster).open(cluster)
-        return cls(await Client.connect(server["address"]), cluster=cluster, ui=server["ui"])
+        cluster = kubeconfig.required(cluster)
+        home = Home.of(cluster)
+        server = await home.open(cluster)
+        client = cls(await Client.connect(server["address"]), cluster=cluster, ui=server["ui"])
+        client._home = home
+        return client
 
     @overload
     async def run(self, request: ObjectRequest) -> Result: ...
@@ -138,6 +151,16 @@ class Changeover:
         request = self.complete(
             ObjectRequest.parse({"target": target} | ({"namespace": namespace} if namespace else {}))
         )
+        if handle := await self._earliest(request, types):
+            return handle
+        for server in self._home.siblings() if self._home else []:
+            sibling = Changeover(await Client.connect(server["address"]), ui=server["ui"])
+            if handle := await sibling._earliest(request, types):
+                await self._check_may_change(request)
+                return handle
+        raise Refused(f"no {' or '.join(types).lower()} of {request.target} is under way in {request.namespace}")
+
+    async def _earliest(self, request: ObjectRequest, types: tuple[str, ...]) -> Handle[Result] | None:
         name, found = request.memo()["object"], []
         search = f"ExecutionStatus = 'Running' AND WorkflowType IN ({', '.join(map(repr, types))})"
         async for run in self.temporal.list_workflows(search):
@@ -145,7 +168,7 @@ class Changeover:
             if run.task_queue == self.task_queue and "object" in memo and json.loads(memo["object"].data) == name:
                 found.append(run)
         if not found:
-            raise Refused(f"no {' or '.join(types).lower()} of {request.target} is under way in {request.namespace}")
+            return None
         first = min(found, key=lambda run: run.start_time)
         return Handle(self.temporal.get_workflow_handle(first.id, run_id=first.run_id), Result, self.link(first.id))
 
@@ -173,6 +196,17 @@ class Changeover:
             rpc_timeout=timedelta(seconds=30),
         )
         return Handle(workflow, model, self.link(name))
+
+    async def _check_may_change(self, request: ObjectRequest) -> None:
+        """An operation has the rights of whoever started it. To steer it must not lend them to someone else."""
+        from changeover.activities.kube import ApiError, Kube
+        from changeover.activities.snapshot import find
+
+        try:
+            async with Kube(kubeconfig.required(self.cluster)) as kube:
+                await kube.send_patch(await find(kube, request.target, request.namespace), {}, dry_run=True)
+        except ApiError as error:
+            raise Refused(f"{request.target}: {error}") from None
 
     async def _stage(self, request: ObjectRequest) -> ObjectRequest:
         from changeover.activities import secrets as staging

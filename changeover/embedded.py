@@ -1,17 +1,18 @@
 """With no Temporal configured, one is started in the background: one per cluster and identity."""
 
-import dataclasses
 import hashlib
 import json
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
+from pydantic import TypeAdapter
 
-from changeover import programs
+from changeover import exec_plugin, identity, programs
 from changeover.kubeconfig import Cluster
 
 IDLE_SECONDS = "600"
@@ -29,15 +30,40 @@ class Home:
 
     @classmethod
     def of(cls, cluster: Cluster) -> Self:
-        identity = hashlib.sha256(f"{cluster.server} {cluster.fingerprint} {cluster.user}".encode()).hexdigest()
-        path = platformdirs.user_state_path("changeover") / identity[:16]
-        path.mkdir(mode=0o700, parents=True, exist_ok=True)
-        return cls(path)
+        """The folder's name has two parts: for the cluster and the user's name, and for the identity behind it."""
+        name = hashlib.sha256(f"{cluster.server} {cluster.fingerprint} {cluster.user}".encode()).hexdigest()[:16]
+        state = platformdirs.user_state_path("changeover")
+        home = cls(state / f"{name}-{identity.digest(cluster)}")
+        if (state / name).exists():
+            home._inherit(cls(state / name))
+        home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        return home
+
+    def _inherit(self, shared: "Home") -> None:
+        """Takes over a stopped server, with its operations, from a release whose folders had only the first part."""
+        with FileLock(shared.path.with_suffix(".lock")):
+            if shared.path.exists() and not self.path.exists() and not programs.is_held(shared.alive):
+                shared.path.rename(self.path)
+
+    def siblings(self) -> list[dict[str, str]]:
+        """The addresses of the other running servers for this cluster and user name."""
+        found = []
+        for address in sorted(self.path.parent.glob(f"{self.path.name.partition('-')[0]}*/{self.address.name}")):
+            if address != self.address and programs.is_held(Home(address.parent).alive):
+                with suppress(FileNotFoundError):  # it has just retired
+                    found.append(json.loads(address.read_text()))
+        return found
 
     def publish(self, address: str, ui: str) -> None:
         draft = self.address.with_suffix(".new")
         draft.write_text(json.dumps({"address": address, "ui": ui, "pid": os.getpid()}))
         draft.rename(self.address)
+
+    def last_opened(self) -> float:
+        try:
+            return self.address.stat().st_mtime
+        except FileNotFoundError:
+            return 0
 
     def retire(self, idle_seconds: float) -> bool:
         """Withdraws the address, unless a command has asked for it lately."""
@@ -51,6 +77,9 @@ class Home:
 
     async def open(self, cluster: Cluster) -> dict[str, str]:
         """The address of the server, which is started if it is not running."""
+        if plugin := cluster.credentials.plugin:
+            # Here, where its prompt or its error can be seen. The worker then finds the user signed in.
+            await exec_plugin.run(plugin, cluster.endpoint)
         async with AsyncFileLock(self._door):
             if not (programs.is_held(self.alive) and self.address.exists()):
                 await self._start(cluster)
@@ -59,10 +88,6 @@ class Home:
 
     async def _start(self, cluster: Cluster) -> None:
         idle = os.environ.get("CHANGEOVER_IDLE_SECONDS", IDLE_SECONDS)
-        arguments = [
-            str(self.path),
-            json.dumps(dataclasses.asdict(cluster)),
-            await programs.find("temporal"),
-            idle,
-        ]
-        await programs.detach("changeover.worker.embedded", arguments, self.address, self.path / "worker.log")
+        arguments = [str(self.path), await programs.find("temporal"), idle]
+        log, stdin = self.path / "worker.log", TypeAdapter(Cluster).dump_json(cluster)
+        await programs.detach("changeover.worker.embedded", arguments, self.address, log, stdin)

@@ -97,18 +97,24 @@ async def running(
         await process.wait()
 
 
-async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path) -> None:
-    """Starts a module of ours where neither Ctrl-C nor our end reaches it, and waits for it to write `ready`."""
+async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path, stdin: bytes = b"") -> None:
+    """Starts a module of ours where neither Ctrl-C nor our end reaches it, and waits for it to write `ready`.
+
+    Secrets go in `stdin`, since every user of the machine can read the arguments.
+    """
     ready.unlink(missing_ok=True)
     with log.open("wb") as output:
         process = subprocess.Popen(
             [sys.executable, "-m", module, *arguments],
-            stdin=subprocess.DEVNULL,
+            stdin=subprocess.PIPE,
             stdout=output,
             stderr=output,
             cwd=log.parent,
             start_new_session=True,
         )
+    assert process.stdin
+    with suppress(BrokenPipeError), process.stdin:
+        process.stdin.write(stdin)
     while not ready.exists():
         if process.poll() is not None:
             last = log.read_text().strip().rpartition("\n")[2]

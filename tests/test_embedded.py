@@ -1,6 +1,7 @@
 """With no Temporal configured."""
 
 import asyncio
+import hashlib
 import json
 import os
 import signal
@@ -12,10 +13,14 @@ from contextlib import suppress
 import aiohttp
 import psutil
 import pytest
+from temporalio.client import Client
 
-from changeover import programs, seclusion
+from changeover import kubeconfig, programs, seclusion
+from changeover.activities.kube import Call
+from changeover.embedded import Home
 from changeover.objects import flagged
 from tests.harness import BIN, eventually, run
+from tests.kubeconfigs import Files
 
 pytestmark = pytest.mark.local_only
 
@@ -34,8 +39,12 @@ class Embedded:
 
     @property
     def home(self):
-        (folder,) = (self.state / "changeover").iterdir()
+        (folder,) = self.state.glob("changeover/*/")
         return folder
+
+    @property
+    def servers(self):
+        return [json.loads(address.read_text()) for address in self.state.glob("changeover/*/address.json")]
 
     @property
     def server(self):
@@ -47,8 +56,9 @@ async def embedded(env):
     env.kill_worker()
     made = Embedded(env)
     yield made
-    with suppress(FileNotFoundError, ProcessLookupError):
-        os.kill(made.server["pid"], signal.SIGKILL)
+    for server in made.servers:
+        with suppress(ProcessLookupError):
+            os.kill(server["pid"], signal.SIGKILL)
 
 
 async def test_killing_the_command_stops_nothing_and_the_server_exits_when_idle(env, embedded):
@@ -128,3 +138,113 @@ async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has
     assert not flagged(await env.get(target))
     assert (await run(*command, env=env.variables | embedded.variables | {seclusion.SOLE_USER: "1"})).status == 0
     assert await env.none("Pod")
+
+
+async def test_a_user_who_gains_an_as_does_not_get_the_worker_that_had_none(env, embedded, tmp_path):
+    target, files = await env.add_kind("jobset"), Files(env, tmp_path)
+    assert (await embedded.cli("ui", KUBECONFIG=files.write())).status == 0
+    assert files.admin["token"] not in " ".join(psutil.Process(embedded.server["pid"]).cmdline())
+
+    ran = await embedded.cli("suspend", target, KUBECONFIG=files.write(files.admin | {"as": "viewer"}))
+
+    assert (ran.status, '"viewer" cannot' in ran.err) == (2, True), ran.err
+    assert not flagged(await env.get(target))
+
+
+@pytest.mark.parametrize("choice", ["$AWS_PROFILE", "$(cat account)"])
+async def test_a_plugin_that_now_signs_in_as_someone_else_is_followed(env, embedded, tmp_path, choice):
+    target, files = await env.add_kind("jobset"), Files(env, tmp_path)
+    accounts = f"/api/v1/namespaces/{env.ns}/serviceaccounts"
+    await env.kube.write(Call("POST", accounts, {"metadata": {"name": "viewer"}}))
+    viewer = (await env.kube.write(Call("POST", f"{accounts}/viewer/token", {"spec": {}}))).json()["status"]["token"]
+    files.raw("viewer", viewer)
+    files.raw("admin", files.admin["token"])
+    path = files.write(files.script(f'answer "$(cat {choice})"'))
+
+    async def cli_as(account, *words):
+        files.raw("account", account)
+        return await embedded.cli(*words, KUBECONFIG=path, AWS_PROFILE=account if "AWS" in choice else None)
+
+    assert (await cli_as("admin", "ui")).status == 0
+    ran = await cli_as("viewer", "suspend", target)
+
+    assert (ran.status, ':viewer" cannot' in ran.err) == (2, True), ran.err
+    assert not flagged(await env.get(target))
+
+
+async def test_each_identity_has_its_own_folder_and_each_terminal_has_not(env, tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    files = Files(env, tmp_path)
+
+    def folder(user):
+        return Home.of(kubeconfig.require(files=files.write(user))).path
+
+    plugin = {"exec": files.plugin("a")}
+    users = [files.admin, files.worker, plugin, {"exec": files.plugin("b")}]
+    users += [files.admin | {"as": "viewer", "as-groups": [group]} for group in "ab"]
+    folders = [*map(folder, users), *(folder({"tokenFile": files.raw("token", token)}) for token in "ab")]
+    assert len(set(folders)) == len(folders)
+
+    for variable in ("PWD", "TMUX_PANE", "SSH_TTY"):
+        monkeypatch.setenv(variable, "another")
+    assert folder(plugin) in folders
+    monkeypatch.setenv("ANY_PLUGINS_OWN", "another")
+    assert folder(plugin) not in folders
+    assert folder(files.admin) in folders
+
+
+async def test_a_plugins_prompt_and_error_are_shown_and_the_next_command_tries_again(env, embedded, tmp_path):
+    files = Files(env, tmp_path)
+    sign_in = "[ -e tried ] || { touch tried; echo 'Open the sign-in page' >&2; exit 3; }"
+    path = files.write(files.script(f"{sign_in}; answer {files.admin['token']}"))
+
+    ran = await embedded.cli("ui", KUBECONFIG=path)
+
+    assert (ran.status, "Open the sign-in page" in ran.err, "status 3" in ran.err) == (2, True, True), ran.err
+    assert (await embedded.cli("suspend", await env.add_kind("jobset"), KUBECONFIG=path)).status == 0
+
+
+async def test_a_rollout_can_be_promoted_with_other_credentials_if_they_may_change_the_service(env, embedded, tmp_path):
+    target, files = await env.add_kind("rayservice"), Files(env, tmp_path)
+    rollout = ["rollout", target, "--image", env.other_image, "--pause", "--no-wait"]
+    assert (await embedded.cli(*rollout, KUBECONFIG=files.write())).status == 0
+    await env.until(target, lambda s: len(s.parts) == 2)
+
+    refused = await embedded.cli("promote", target, KUBECONFIG=files.write(files.admin | {"as": "viewer"}))
+    promoted = await embedded.cli("promote", target, KUBECONFIG=files.write(files.worker))
+
+    assert (refused.status, '"viewer" cannot' in refused.err) == (2, True), refused.err
+    assert promoted.status == 0, promoted.err
+    assert {pod["spec"]["containers"][0]["image"] for pod in await env.all("Pod")} == {env.other_image}
+
+
+async def test_an_operation_in_a_folder_that_is_named_for_no_identity_carries_on(env, embedded):
+    target = await env.add_kind("rayjob", SAVE_SECONDS="4")
+    await embedded.cli("suspend", target, "--no-wait")
+    await env.until(target, lambda s: flagged(s.target))
+    os.kill(embedded.server["pid"], signal.SIGKILL)
+    await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
+    cluster = kubeconfig.require(files=env.variables["KUBECONFIG"])
+    name = hashlib.sha256(f"{cluster.server} {cluster.fingerprint} {cluster.user}".encode()).hexdigest()[:16]
+    embedded.home.rename(embedded.home.with_name(name))
+
+    assert (await embedded.cli("ui")).status == 0
+
+    temporal = await Client.connect(embedded.server["address"])
+    (suspend,) = [run async for run in temporal.list_workflows("WorkflowType = 'Suspend'")]
+    assert (await temporal.get_workflow_handle(suspend.id).result())["outcome"] == "done"
+    assert await env.none("Pod")
+
+
+async def test_an_operation_whose_server_was_killed_is_finished_after_the_token_is_replaced(env, embedded, tmp_path):
+    target, files = await env.add_kind("rayjob", SAVE_SECONDS="4"), Files(env, tmp_path)
+    await embedded.cli("suspend", target, "--no-wait", KUBECONFIG=files.write())
+    await env.until(target, lambda s: flagged(s.target))
+    os.kill(embedded.server["pid"], signal.SIGKILL)
+    await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
+    await env.expire_turn(target)
+
+    assert (await embedded.cli("ui", KUBECONFIG=files.write(files.worker))).status == 0
+
+    await eventually(lambda: env.none("Pod"))
+    await env.settled()

@@ -1,18 +1,19 @@
 """The background process behind `changeover.embedded`: a Temporal server on a file, and a worker."""
 
 import asyncio
-import json
 import os
 import sys
 import time
 from pathlib import Path
 
 from filelock import FileLock, Timeout
+from pydantic import TypeAdapter
 from temporalio.client import Client
 
 from changeover import kubeconfig, names, programs, seclusion
 from changeover.activities import login
 from changeover.embedded import Home
+from changeover.errors import Refused
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
 
@@ -28,7 +29,10 @@ async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_sec
     secluded = os.environ.get(seclusion.SOLE_USER) != "1"
     async with programs.temporal_server(temporal, home.path, secluded=secluded) as server:
         client = await Client.connect(server.address)
-        worker = process.make_worker(client, names.TASK_QUEUE, Plugin(cluster=cluster, guard_cap=None))
+        plugin = Plugin(cluster=cluster, guard_cap=None)
+        if cluster.credentials.plugin:
+            plugin.kube.last_command = home.last_opened
+        worker = process.make_worker(client, names.TASK_QUEUE, plugin)
         stop = process.on_signal()
         running = asyncio.create_task(process.run(worker, stop))
         while not (worker.is_running or running.done()):
@@ -47,12 +51,15 @@ async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_sec
         running.result()
 
 
-def main(folder: str, cluster: str, temporal: str, idle_seconds: str) -> None:
+def main(folder: str, temporal: str, idle_seconds: str) -> None:
     home = Home(Path(folder))
+    cluster = TypeAdapter(kubeconfig.Cluster).validate_json(sys.stdin.buffer.read())
     process.log_as_json()
     try:
         with FileLock(home.alive, timeout=30):
-            asyncio.run(serve(home, kubeconfig.Cluster(**json.loads(cluster)), temporal, float(idle_seconds)))
+            asyncio.run(serve(home, cluster, temporal, float(idle_seconds)))
+    except Refused as error:
+        sys.exit(str(error))
     except Timeout:
         sys.exit("another embedded server holds this folder")
 

@@ -6,6 +6,7 @@ import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
 import click
@@ -82,12 +83,12 @@ class Invocation:
 
     given_namespace: str | None
     context: str | None
-    files: str | None
+    file: str | None
     as_json: bool
 
     @functools.cached_property
     def cluster(self) -> kubeconfig.Cluster | None:
-        return kubeconfig.find(self.context, self.files)
+        return kubeconfig.find(self.context, [Path(self.file)] if self.file else None)
 
     @property
     def namespace(self) -> str:
@@ -97,14 +98,14 @@ class Invocation:
     async def client(self) -> "Changeover":
         from changeover.client import Changeover
 
-        return await Changeover.connect(context=self.context, kubeconfig_files=self.files)
+        return await Changeover.connect_to(self.cluster)
 
     @asynccontextmanager
     async def kube(self, about: str = "") -> AsyncIterator["Kube"]:
         from changeover.activities.kube import ApiError, Kube
 
         try:
-            async with Kube(self.cluster or kubeconfig.require()) as kube:
+            async with Kube(kubeconfig.required(self.cluster)) as kube:
                 yield kube
         except (ApiError, Refused) as error:
             kind = Failed if isinstance(error, ApiError) and error.transient else Refused

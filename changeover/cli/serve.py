@@ -55,7 +55,7 @@ async def worker(
     if listen and not listen.rpartition(":")[2].isdigit():
         raise Refused("--listen takes [HOST]:PORT, such as :8080")
     process.log_as_json()
-    cluster = call.cluster or kubeconfig.require()
+    cluster = kubeconfig.required(call.cluster)
     plugin = ChangeoverPlugin(
         namespaces=_namespaces(call, namespaces),
         guard_cap=_cap(guard_cap),
