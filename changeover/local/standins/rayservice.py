@@ -1,24 +1,88 @@
 """KubeRay's RayService controller: it promotes on the applications' status alone, and deletes on a timer."""
 
+import copy
 import hashlib
 import json
+import re
 import time
+from contextlib import suppress
+from decimal import Decimal
 
-from changeover.kinds import ray
+import yaml
+
+from changeover.kinds import pods, ray
 from changeover.kinds.rayservice import active, pending
 from changeover.local.standins.kuberay import make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
-from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, namespace, uid
-from changeover.plans import serve
+from changeover.objects import Obj, annotation, deleting, dig, flagged, is_true, label, name, namespace, uid
 from changeover.plans.guard import guarded
 
 _HASH = "ray.io/hash-without-replicas-and-workers-to-delete"
+_GROUPS = "ray.io/num-worker-groups"
 
 
-def _hash(service: Obj) -> str:
-    groups = ray.groups(service["spec"]["rayClusterConfig"]).values()
-    return hashlib.sha1(json.dumps([group["template"] for group in groups], sort_keys=True).encode()).hexdigest()
+def _quantity(written: object) -> str:
+    """The spellings that people use: cores as a number, and bytes with a binary suffix."""
+    if found := re.fullmatch(r"([\d.]+)([KMGT])i", str(written)):
+        size = int(Decimal(found[1]) * 1024 ** " KMGT".index(found[2]))
+        power = max(power for power in range(5) if size % 1024**power == 0)
+        return f"{size // 1024**power}{('', 'Ki', 'Mi', 'Gi', 'Ti')[power]}"
+    if found := re.fullmatch(r"([\d.]+)(m?)", str(written)):
+        millis = int(Decimal(found[1]) * (1 if found[2] else 1000))
+        return f"{millis}m" if millis % 1000 else str(millis // 1000)
+    return str(written)
+
+
+def _omit_empty(part: Obj, *fields: str) -> None:
+    for field in fields:
+        if not part.get(field):
+            part.pop(field, None)
+
+
+def _through_go(spec: Obj) -> Obj:
+    """The spec as it comes out of KubeRay's Go types: every struct is there, and no empty list, string or flag."""
+    spec = copy.deepcopy(spec)
+    _omit_empty(spec, "excludeHeadPodFromServeSvc", "suspend")
+    _omit_empty(spec["rayClusterConfig"], "workerGroupSpecs")
+    for group in ray.groups(spec["rayClusterConfig"]).values():
+        if "groupName" in group:
+            group.setdefault("scaleStrategy", {})
+        _omit_empty(group["template"].setdefault("metadata", {}), "labels", "annotations")
+        _omit_empty(group["template"]["spec"], "hostNetwork", "nodeSelector", "tolerations", "volumes")
+        for container in pods.containers(group["template"]["spec"]):
+            _omit_empty(container, "args", "env", "ports", "volumeMounts")
+            for variable in container.get("env", []):
+                _omit_empty(variable, "value")
+            _omit_empty(resources := container.setdefault("resources", {}), "limits", "requests")
+            for bound in resources.keys() & {"limits", "requests"}:
+                resources[bound] = {resource: _quantity(amount) for resource, amount in resources[bound].items()}
+    return spec
+
+
+def _hash(service: Obj, worker_groups: int | None = None) -> str:
+    """Of the cluster's spec, or of it with only its first worker groups."""
+    config = _through_go(service["spec"])["rayClusterConfig"]
+    config["workerGroupSpecs"] = config.get("workerGroupSpecs", [])[:worker_groups]
+    for group in ray.groups(config).values():
+        group.update(replicas=None, minReplicas=None, maxReplicas=None, scaleStrategy=None)
+        group["template"]["spec"].update(tolerations=None, schedulingGates=None)
+    config.update(suspend=None, upgradeStrategy=None)
+    return hashlib.sha1(json.dumps(config, sort_keys=True).encode()).hexdigest()
+
+
+def _annotations(service: Obj) -> dict[str, str]:
+    workers = dig(service, "spec", "rayClusterConfig", "workerGroupSpecs", default=[])
+    return {_HASH: _hash(service), _GROUPS: str(len(workers))}
+
+
+def _fits(service: Obj, cluster: Obj) -> bool:
+    """Whether the spec is this cluster's, but for worker groups that were added at the end."""
+    return annotation(cluster, _HASH) == _hash(service, int(annotation(cluster, _GROUPS)))
+
+
+class _UnreadableConfig(Exception):
+    """serveConfigV2 is not a mapping. KubeRay ends its pass there, with nothing sent and no status written."""
 
 
 class RayServices:
@@ -28,6 +92,8 @@ class RayServices:
     async def reconcile(self, world: World, service: Obj) -> float | None:
         if deleting(service):
             return None
+        if "status" not in service:  # KubeRay adds its finalizer with an update of the whole object
+            service = await world.put(service, "spec", **dict.fromkeys(service["spec"]) | _through_go(service["spec"]))
         labelled = [cluster for cluster in world.owned(service, "RayCluster") if label(cluster, ray.ORIGIN)]
         for cluster in (c for c in labelled if name(c) not in (active(service), pending(service))):
             delay = service["spec"].get("rayClusterDeletionDelaySeconds", 60)
@@ -40,22 +106,26 @@ class RayServices:
             await world.put(service, "status", conditions=state, activeServiceStatus=None, pendingServiceStatus=None)
             await world.delete(*left)
             return None
-        await self._upgrade(world, service)
+        with suppress(_UnreadableConfig):
+            await self._upgrade(world, service)
         return 0.5
 
     async def _upgrade(self, world: World, service: Obj) -> None:
         serving, next_up = active(service), pending(service)
+        config = _through_go(service["spec"])["rayClusterConfig"]
         if next_up:
-            await make_cluster(world, service, next_up, service["spec"]["rayClusterConfig"], **{_HASH: _hash(service)})
+            await make_cluster(world, service, next_up, config, **_annotations(service))
         target = world.get("RayCluster", service, next_up or serving)
-        if target and self._ready(service, target, world.memory[namespace(service)]):
+        if target and _fits(service, target) and annotation(target, _HASH) != _hash(service):
+            target = await world.put(target, "spec", workerGroupSpecs=config["workerGroupSpecs"])
+            annotations = target["metadata"]["annotations"] | _annotations(service)
+            target = await world.put(target, "metadata", annotations=annotations)
+        replace = target and not _fits(service, target) and dig(service, "spec", "upgradeStrategy", "type") != "None"
+        # The Serve config goes to the pending cluster, or else to the active one unless that is to be replaced.
+        if target and (next_up or not replace) and self._ready(service, target, world.memory[namespace(service)]):
             await self._select(world, service, name(target))
             serving, next_up = name(target), ""
-        outdated = dig(target, "metadata", "annotations", _HASH) != _hash(service)
-        promoted = serving != active(service)
-        if not (target or next_up) or (
-            outdated and not promoted and dig(service, "spec", "upgradeStrategy", "type") != "None"
-        ):
+        if not (target or next_up) or (replace and serving == active(service)):
             next_up = new_name(service)
         await world.put(
             service,
@@ -71,8 +141,10 @@ class RayServices:
             return False
         states = {app["status"] for app in running.serve()["applications"].values()}  # read before this pass's PUT
         if sent.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
+            if not isinstance(config := yaml.safe_load(service["spec"]["serveConfigV2"]), dict):
+                raise _UnreadableConfig
             sent[uid(running.head)] = service["spec"]["serveConfigV2"]
-            running.deploy(serve.config(service["spec"]))
+            running.deploy(config)
             running.was_gated = False
         # The guard's gate is a race. However busy the machine is, a model here takes long enough to lose it.
         racing = guarded(service) and active(service) and pending(service) and not running.was_gated
