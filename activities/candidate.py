@@ -6,7 +6,7 @@ from changeover import names
 from changeover.activities import helper
 from changeover.activities.kube import ApiError
 from changeover.activities.ray import Ray, RayError
-from changeover.activities.specs import Specs, Superseded
+from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context
 from changeover.activities.view import View
 from changeover.errors import Failed
@@ -18,6 +18,8 @@ from changeover.records import Pin
 from changeover.redaction import redact
 from changeover.words import some
 
+NAMING_SECONDS = 60.0
+"""How long KubeRay has to name a new cluster."""
 UNDEPLOYED_SECONDS = 30.0
 """KubeRay only logs a configuration that Ray rejects. After this long we send it ourselves, to learn that."""
 
@@ -28,6 +30,7 @@ class Candidate:
     def __init__(self, ctx: Context, specs: Specs | None) -> None:
         self.ctx, self.roll, self.specs = ctx, ctx.op.roll, specs
         self.serving: list[Obj] = []
+        self._naming_seconds = min(NAMING_SECONDS, self.roll.ready_timeout)
         self._ray: Ray | None = None
         self._reached = self._deployed = float("-inf")
 
@@ -40,7 +43,7 @@ class Candidate:
         s = await self.ctx.look(view)
         if self.specs:
             self.specs.check(s.target)
-            if s.target["spec"] == self.specs.before:
+            if has_spec(s.target, self.specs.before):
                 raise Superseded("someone put the old spec back")
         elif not guarded(s.target):
             raise Superseded(f"its {names.GUARD} label was removed")
@@ -56,7 +59,10 @@ class Candidate:
         if not self.roll.new and (waiting := await self._pin(s)):
             return waiting
         assert self.roll.new
-        if self.specs and s.target["spec"] != self.specs.gated:
+        if self.specs and has_spec(s.target, self.specs.withheld):
+            await self.specs.shut_gate(self.ctx, replacing=self.specs.withheld)
+            return "giving the new cluster its applications, and the gate"
+        if self.specs and not has_spec(s.target, self.specs.gated):
             return "the gate has been opened"  # so this attempt has been abandoned, and must not shut it
         if rayservice.active(s.target) == self.roll.new.name:
             return None  # the guard came too late, and KubeRay has switched
@@ -67,8 +73,12 @@ class Candidate:
 
     async def _pin(self, s: Snapshot) -> str | None:
         pending = rayservice.pending(s.target)
-        if not pending and rayservice.observed(s.target):
-            raise Failed("KubeRay made no new cluster: it has just been upgraded, or zero-downtime upgrades are off")
+        # With its Serve config withheld, KubeRay writes no status unless it names a new cluster.
+        if not pending and (rayservice.observed(s.target) or self.ctx.left(self._naming_seconds) <= 0):
+            raise Failed(
+                "KubeRay made no new cluster: it sees no change that needs one, it is not running or has just been "
+                "upgraded, or zero-downtime upgrades are off"
+            )
         if not (cluster := next((c for c in s.parts if name(c) == pending), None)):
             return "waiting for KubeRay to make the new cluster"
         self.roll.new = Pin.of(cluster)

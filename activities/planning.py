@@ -12,7 +12,7 @@ from changeover.activities.snapshot import snapshot
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, ray
 from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
-from changeover.plans import rollout
+from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
 from changeover.plans.suspend import plan_suspend
@@ -70,7 +70,10 @@ def as_rollout(request: ObjectRequest) -> Rollout:
 
 
 async def wanted_spec(kube: Kube, service: Obj, request: ObjectRequest, when: datetime) -> Obj:
-    """The new spec as the API server would store it: checked strictly, and with its defaults."""
+    """The new spec as the API server would store it: checked strictly, and with its defaults.
+
+    Whatever it leaves as it is keeps its stored spelling, so it differs from the service's only where it has changed.
+    """
     change: Obj | list[Obj]
     if isinstance(request, Rollout) and _one_change(request) == "patch":
         change = manifests.patch(request.patch or "")
@@ -82,6 +85,7 @@ async def wanted_spec(kube: Kube, service: Obj, request: ObjectRequest, when: da
         if error.status not in (400, 413, 422):
             raise
         raise Refused(f"Kubernetes refuses the new spec: {error}") from None
+    after = spelling.spelled_like(service["spec"], after)
     if max(len(json.dumps(spec)) for spec in (after, service["spec"])) > LARGEST_TEXT:
         raise Refused(f"a spec of more than {LARGEST_TEXT // 1024} KiB cannot be kept for going back")
     if not dig(after, "rayClusterConfig", "headGroupSpec", "template", "spec", "containers"):

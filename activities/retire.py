@@ -1,5 +1,6 @@
 """The end of a rollout, forwards or backwards: one cluster, the right spec, and none of our fields left."""
 
+import time
 from contextlib import suppress
 from datetime import datetime
 
@@ -8,20 +9,23 @@ from changeover.activities import helper, holds
 from changeover.activities.drain import open_by_hand, services, start_helper, why_not_moved
 from changeover.activities.kube import ApiError
 from changeover.activities.snapshot import Gone, target_query
-from changeover.activities.specs import Specs, Superseded
+from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
 from changeover.activities.sweep import ungate
 from changeover.activities.view import View
-from changeover.errors import Failed
+from changeover.errors import Failed, Refused
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.objects import Obj, dig, flagged, label, name, now
 from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.records import Pin, Stop
+from changeover.redaction import redact
 from changeover.words import some
 
 KUBERAY_SECONDS = 10.0
 """How long we wait for KubeRay to react before taking it to be down."""
+UNTOUCHED_SECONDS = 60.0
+"""How long going back waits for the applications of an old cluster that the rollout never changed."""
 
 
 @step("Commit: check once more that no traffic can reach the cluster")
@@ -43,6 +47,8 @@ async def condemn(ctx: Context) -> None:
         lost = [pod for pod in s.pods if label(pod, ray.CLUSTER) in {pin.name for pin in doomed}]
         op.stopped.pods += len(lost)
         op.stopped.gpus += sum(pods.gpus(pod["spec"]) for pod in lost)
+        if roll.reverted_at and not await _runs_again(ctx, s.target, UNTOUCHED_SECONDS, send=roll.unforeseen):
+            roll.reverted_at = None
     for pin in (pin for pin in (roll.old, roll.new) if pin and pin not in doomed):
         await holds.let_go(ctx.kube, op.query(pin), pin.uid)
     selectors = [ray.selector(pin.name for pin in doomed)] if doomed else []
@@ -91,18 +97,21 @@ async def _revert(ctx: Context) -> None:
         raise Superseded
     specs = await Specs.load(ctx)
     if roll.effect == "in place":
-        await _redeploy(ctx, await specs.apply(ctx, specs.before))
-        roll.reverted_at = now()
+        service = await specs.apply(ctx, specs.before)
+        await observed(ctx)  # or a pass of KubeRay's that is under way could still send the new configuration
+        if await _runs_again(ctx, service, ctx.left(min(600, roll.ready_timeout + 60)), send=True):
+            roll.reverted_at = now()
         return
     service = await ctx.target()
     specs.check(service)
     if not roll.reverted_at:
-        if service["spec"] == specs.before and (roll.new or rayservice.pending(service)):
+        if has_spec(service, specs.before) and (roll.new or rayservice.pending(service)):
             raise Superseded  # someone else put it back, and KubeRay is acting on that
-        if service["spec"] == specs.after and not _switched(ctx, service):
+        if has_spec(service, specs.after) and not _switched(ctx, service):
             # KubeRay may be about to switch. Once it has seen the gate again, it either has or will not.
-            await specs.apply(ctx, specs.gated)
-        service = await _observed(ctx)
+            await specs.shut_gate(ctx, replacing=specs.after)
+        if not has_spec(service, specs.withheld):  # with which KubeRay cannot switch, and may write no status
+            service = await observed(ctx)
         roll.reverted_at, roll.leaving = now(), roll.new if _switched(ctx, service) else None
         await ctx.write_down()
     await (_reinstate(ctx, specs) if roll.leaving else _withdraw(ctx, specs))
@@ -112,7 +121,7 @@ def _switched(ctx: Context, service: Obj) -> bool:
     return bool(ctx.op.roll.new and rayservice.active(service) == ctx.op.roll.new.name)
 
 
-async def _observed(ctx: Context) -> Obj:
+async def observed(ctx: Context) -> Obj:
     """The RayService, once KubeRay has seen its spec or is plainly not running."""
     service: Obj = {}
 
@@ -132,7 +141,7 @@ async def _withdraw(ctx: Context, specs: Specs) -> None:
         roll.new = Pin.of(cluster)
         await ctx.write_down()
         await holds.empty(ctx, [roll.new], [ray.pod_selector(cluster)])
-    if s.target["spec"] != specs.before:
+    if has_spec(s.target, specs.frozen) or not has_spec(s.target, specs.before):
         await specs.apply(ctx, specs.frozen)
         await _name_pending(ctx, None)
     if roll.new:
@@ -162,25 +171,35 @@ async def _name_pending(ctx: Context, cluster: str | None) -> None:
     await ctx.kube.edit(target_query(ctx.op.result.target, ctx.op.namespace), ctx.op.uid, change)
 
 
-async def _redeploy(ctx: Context, service: Obj) -> None:
-    """Sees the old Serve configuration running again."""
-    sent = False
+async def _runs_again(ctx: Context, service: Obj, timeout: float, *, send: bool) -> bool:
+    """Waits for the old cluster to run the old applications and no other, and leaves a note if it does not."""
+    not_failed_at = time.monotonic()
 
     async def running(view: View) -> str | None:
-        nonlocal sent
+        nonlocal send, not_failed_at
+        config = serve.config(service["spec"])
         try:
             if not (cluster := await helper.reach(ctx, ctx.op.roll.old, view)):
                 return "it has no head"
-            if not sent:
-                await cluster.deploy(serve.config(service["spec"]))
-                sent = True
+            if send:
+                await cluster.deploy(config)
+                send = False
             status = await cluster.serve()
         except ApiError as error:
             return str(error)
-        return some(n for n, app in serve.applications(status).items() if app["status"] != "RUNNING") or None
+        if not (failed := serve.in_status(status, "DEPLOY_FAILED")):
+            not_failed_at = time.monotonic()
+        elif time.monotonic() - not_failed_at > KUBERAY_SECONDS:  # too long to be left over from the new configuration
+            raise Failed(redact(some(failed), service))
+        return redact(some(serve.not_running(config, status)), service) or None
 
-    if waiting := await ctx.until(running, ctx.left(min(600, ctx.op.roll.ready_timeout + 60)), poll=0.25):
-        ctx.op.note(f"the old configuration is back, but not all of it runs yet: {waiting}")
+    try:
+        waiting = await ctx.until(running, timeout, poll=0.25)
+    except (Failed, Refused) as error:
+        waiting = str(error)
+    if waiting:
+        ctx.op.note(f"the old spec has been put back, but not all of its applications run: {waiting}")
+    return not waiting
 
 
 async def _step_aside(ctx: Context) -> None:
@@ -191,7 +210,7 @@ async def _step_aside(ctx: Context) -> None:
     roll.leaving = None
     with suppress(Gone):
         await ungate(ctx.kube, await ctx.target())
-        service = await _observed(ctx)
+        service = await observed(ctx)
         pending = rayservice.pending(service)
         newest = roll.new and not roll.ours and roll.new.name == (pending or rayservice.active(service))
         # A rejected cluster that is still pending stays shut out for as long as the service asks to be guarded.

@@ -9,13 +9,15 @@ from changeover.activities.drain import open_by_hand, start_helper
 from changeover.activities.kube import ApiError
 from changeover.activities.planning import wanted_spec
 from changeover.activities.probes import Prober
+from changeover.activities.retire import observed
 from changeover.activities.snapshot import Gone
-from changeover.activities.specs import Specs, Superseded
+from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
 from changeover.activities.turn import announce
 from changeover.activities.view import View
 from changeover.errors import Failed, Refused
 from changeover.kinds import rayservice
+from changeover.objects import Obj
 from changeover.plans import serve
 from changeover.redaction import redact
 from changeover.words import some, span
@@ -36,11 +38,33 @@ async def change(ctx: Context) -> None:
         await ctx.write_down()
     if roll.effect == "new cluster":
         await holds.hide(ctx, roll.old)
-    if roll.ours:
+    if roll.ours and not roll.unforeseen:
         specs = await Specs.load(ctx)
-        await specs.apply(ctx, specs.gated if roll.effect == "new cluster" else specs.after)
-    if roll.effect == "new cluster":
+        first = specs.withheld if roll.effect == "new cluster" else specs.after
+        await specs.apply(ctx, first, only_if=lambda service: has_spec(service, specs.before))
+    if roll.effect == "new cluster" and not roll.unforeseen:
         await start_helper(ctx, roll.old)
+    else:
+        await _expect_no_new_cluster(ctx, await observed(ctx))
+
+
+async def _expect_no_new_cluster(ctx: Context, service: Obj) -> None:
+    """A cluster that the plan did not foresee has no gate. It is taken back like any other, before it is ready."""
+    roll = ctx.op.roll
+    if rayservice.pending(service) and not roll.unforeseen:
+        (await Specs.load(ctx)).check(service)
+        roll.effect, roll.final, roll.unforeseen = "new cluster", False, True
+        await ctx.write_down()
+    if roll.unforeseen:
+        await holds.hide(ctx, roll.old)
+        raise Failed(
+            f"KubeRay began a new cluster for a change that should need none, so {roll.old.name} was not made from "
+            "the present rayClusterConfig; change that in the same rollout"
+        )
+    if rayservice.active(service) not in ("", roll.old.name):
+        roll.final = True  # the old cluster was not held, so there is nothing to go back to
+        await ctx.write_down()
+        raise Failed(f"KubeRay made {rayservice.active(service)} unforeseen, and has switched to it unchecked")
 
 
 @step("Wait until the new cluster is ready, warm and probed", waits=True)
@@ -126,6 +150,7 @@ async def await_deployed(ctx: Context) -> None:
     async def running(view: View) -> str | None:
         nonlocal sent
         s = await candidate.look(view)
+        await _expect_no_new_cluster(ctx, s.target)
         try:
             status = await candidate.status(s, roll.old)
             if not sent:  # KubeRay sends it too, but only our own call tells us when, and whether Ray took it

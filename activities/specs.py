@@ -1,6 +1,7 @@
 """A rollout's specs, before and after, and how to tell our own writes from someone else's."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self
 
@@ -9,12 +10,18 @@ from changeover.activities import secrets
 from changeover.activities.snapshot import Gone, target_query
 from changeover.activities.step import Context
 from changeover.errors import Failed
+from changeover.kinds import rayservice
 from changeover.objects import Obj, managers, merge_patch
-from changeover.plans import serve
+from changeover.plans import serve, spelling
 
 
 class Superseded(Failed):
     """Someone else has changed the spec. We do not fight."""
+
+
+def has_spec(service: Obj, *specs: Obj) -> bool:
+    """Whether its spec is one of these, however KubeRay or anyone else has spelled it since."""
+    return service["spec"] in specs or spelling.canonical(service["spec"]) in map(spelling.canonical, specs)
 
 
 @dataclass
@@ -39,19 +46,29 @@ class Specs:
         await secrets.save(ctx.kube, await ctx.target(), "specs", {"previous": json.dumps(self.before)})
 
     def __post_init__(self) -> None:
+        # The new cluster's spec, with no Serve config that KubeRay could send to the serving cluster by mistake.
+        self.withheld = self.after | {"serveConfigV2": serve.withheld(self.before)}
         self.gated = serve.with_gate(self.after)
         # The old spec, but with KubeRay told to make no cluster for it.
         self.frozen = self.before | {"upgradeStrategy": {"type": "None"}}
 
     def check(self, service: Obj) -> None:
-        if service["spec"] not in (self.before, self.after, self.gated, self.frozen):
+        if not has_spec(service, self.before, self.withheld, self.gated, self.after, self.frozen):
             who = next((m for m in managers(service, "spec") if m != names.MANAGER), "someone")
             raise Superseded(f"{who} changed its spec meanwhile")
 
-    async def apply(self, ctx: Context, spec: Obj) -> Obj:
+    async def shut_gate(self, ctx: Context, replacing: Obj) -> None:
+        """KubeRay sends the Serve config to the pending cluster, or else to the serving one. So there must be one."""
+        await self.apply(ctx, self.gated, lambda now: has_spec(now, replacing) and bool(rayservice.pending(now)))
+
+    async def apply(self, ctx: Context, spec: Obj, only_if: Callable[[Obj], bool] = bool) -> Obj:
+        """`only_if` judges the very version of the RayService that is patched."""
+
         def change(service: Obj) -> Obj | None:
             self.check(service)
-            return None if service["spec"] == spec else {"spec": merge_patch(service["spec"], spec)}
+            if has_spec(service, spec) or not only_if(service):
+                return None
+            return {"spec": merge_patch(service["spec"], spec)}
 
         service = await ctx.kube.edit(target_query(ctx.op.result.target, ctx.op.namespace), ctx.op.uid, change)
         if not service:

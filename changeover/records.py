@@ -127,7 +127,10 @@ class Roll(Data):
     """How many ready endpoints the new cluster must have."""
     opened: bool = False
     rejected: bool = False
+    unforeseen: bool = False
+    """KubeRay began a new cluster where the plan expected none."""
     reverted_at: datetime | None = None
+    """When the old spec was put back. It is unset in the end if the old applications do not run."""
     back: bool = False
     leaving: Pin | None = None
     """The cluster that is losing its traffic: the old one, or the new one on the way back."""

@@ -10,7 +10,7 @@ from changeover import names
 from changeover.errors import Refused
 from changeover.kinds import Snapshot, kind_of, pods, ray, rayservice
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
-from changeover.plans import serve
+from changeover.plans import serve, spelling
 from changeover.plans.checks import check_git, check_target
 from changeover.records import Pin, Plan, Roll
 from changeover.requests import Checks, Rollout
@@ -40,7 +40,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
     old, before = serving_cluster(s), s.target["spec"]
     if rayservice.pending(s.target):
         raise Refused(f"a rollout to {rayservice.pending(s.target)} is already under way")
-    if after == before:
+    if spelling.same(after, before):
         return Plan(idle="it already has this spec")
     if after.get("suspend"):
         raise Refused("the new spec sets suspend; use `changeover suspend`")
@@ -56,6 +56,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
         grows = len(ray.groups(after["rayClusterConfig"])) > len(ray.groups(before["rayClusterConfig"]))
         if grows and before.get("serveConfigV2") != after.get("serveConfigV2"):
             raise Refused("KubeRay cannot take a worker group back in place; add it first, then change Serve")
+        _check_drift(before, after, old)
         roll.final = grows or effect == "nothing"
         return _without_new_cluster(roll, request)
     if _strategy(after) not in (None, "NewCluster"):
@@ -110,11 +111,21 @@ def _effect(before: Obj, after: Obj, cluster: Obj) -> Literal["new cluster", "in
     return "in place" if old != new or before.get("serveConfigV2") != after.get("serveConfigV2") else "nothing"
 
 
+def _check_drift(before: Obj, after: Obj, cluster: Obj) -> None:
+    """While KubeRay may make no new cluster, edits to the spec pile up. It acts on them as soon as it may again."""
+    allowed = _strategy(after) != _strategy(before) and _strategy(after) != "None"
+    if allowed and _hashed(before["rayClusterConfig"], cluster) != _hashed(cluster["spec"], cluster):
+        raise Refused(
+            f"{name(cluster)} was not made from the present rayClusterConfig, so with this upgradeStrategy KubeRay "
+            "would replace it unchecked; change rayClusterConfig in the same rollout"
+        )
+
+
 def _hashed(config: Obj, cluster: Obj) -> Obj:
-    hashed: Obj = copy.deepcopy({"workerGroupSpecs": []} | config)
+    hashed: Obj = {"workerGroupSpecs": []} | spelling.canonical({"rayClusterConfig": config})["rayClusterConfig"]
     ignored = ("tolerations", "schedulingGates") if ray.kuberay_at_least(cluster, (1, 5, 2)) else ()
     for group in ray.groups(hashed).values():
-        for part, fields in ((group, _SCALE), (group["template"]["spec"], ignored)):
+        for part, fields in ((group, _SCALE), (dig(group, "template", "spec", default={}), ignored)):
             for field in fields:
                 part.pop(field, None)
     return {field: value for field, value in hashed.items() if field not in ("upgradeStrategy", "suspend")}

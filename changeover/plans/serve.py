@@ -2,6 +2,7 @@
 
 import copy
 import json
+from contextlib import suppress
 
 from changeover import manifests, names
 from changeover.errors import Refused
@@ -9,6 +10,7 @@ from changeover.objects import Obj, dig
 
 # An application that can never run. While it is listed KubeRay does not switch, and the others start as usual.
 GATE = {"name": names.GATE, "import_path": "changeover_holds_the_switch:gate", "route_prefix": None}
+_WITHHELD = f'["{names.GATE}", '
 
 
 def config(spec: Obj) -> Obj:
@@ -27,9 +29,21 @@ def with_gate(spec: Obj) -> Obj:
     return spec | {"serveConfigV2": json.dumps(gated(config(spec)), indent=1, ensure_ascii=False)}
 
 
+def withheld(spec: Obj) -> str:
+    """The Serve config inside a list, where KubeRay cannot read it, and so sends it to no cluster.
+
+    A cluster that is serving keeps its applications. A new one gets none, and KubeRay never switches to such a one.
+    """
+    return _WITHHELD + json.dumps(spec.get("serveConfigV2", "")) + "]"
+
+
 def without_gate(spec: Obj) -> Obj:
-    if names.GATE not in spec.get("serveConfigV2", ""):
+    text = spec.get("serveConfigV2", "")
+    if names.GATE not in text:
         return spec
+    if text.startswith(_WITHHELD):
+        with suppress(ValueError):
+            return spec | {"serveConfigV2": json.loads(text)[1]}
     found = config(spec)
     found["applications"] = [app for app in found["applications"] if app.get("name") != names.GATE]
     return spec | {"serveConfigV2": json.dumps(found, indent=1, ensure_ascii=False)}
@@ -61,6 +75,16 @@ def in_status(status: Obj, *states: str) -> list[str]:
             message = next((d["message"] for d in app["deployments"].values() if d["message"]), app["message"])
             found.append(f"application {name} is {app['status']}: {last_line(message)}".removesuffix(": "))
     return found
+
+
+def not_running(serve_config: Obj, status: Obj) -> list[str]:
+    """What keeps a cluster from running just the applications of this configuration."""
+    wanted, found = {app.get("name", "default") for app in serve_config["applications"]}, status["applications"]
+    return [
+        *(f"application {name} is missing" for name in sorted(wanted - found.keys())),
+        *(f"application {name} is still there" for name in sorted(found.keys() - wanted)),
+        *in_status(status, "NOT_STARTED", "DEPLOYING", "DEPLOY_FAILED", "UNHEALTHY", "DELETING"),
+    ]
 
 
 def last_line(text: str) -> str:
