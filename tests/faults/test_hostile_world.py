@@ -16,6 +16,7 @@ from changeover.activities.kube import ApiError, Call, Reply
 from changeover.activities.view import View
 from changeover.local.stack import ControlPlane
 from changeover.objects import Query, deleting, query, uid
+from changeover.plans import spelling
 from tests.harness import RBAC, environment, eventually
 from tests.scenarios.test_rayjob import SAVING, saved_step
 from tests.scenarios.test_rollout import BAKING, PAUSED, add_service, version
@@ -157,7 +158,7 @@ async def test_an_object_that_is_deleted_and_made_again_is_left_alone(env, kind)
 
     await env.settled()
     s = await env.until(target, lambda s: s.pods and not any(map(deleting, s.pods)))
-    assert (uid(s.target), s.target["spec"]) == (uid(made), made["spec"])
+    assert uid(s.target) == uid(made) and spelling.same(s.target["spec"], made["spec"])
     assert "changeover" not in json.dumps(s.target["metadata"].get("annotations", {}))
 
 

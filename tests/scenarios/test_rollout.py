@@ -172,7 +172,7 @@ async def test_while_endpointslices_are_held_back_nothing_is_deleted_and_no_succ
     assert await env.none("Pod", f"{ray.CLUSTER}={old}")
 
 
-async def test_at_the_drain_timeout_the_result_says_forced_and_what_was_cut(env):
+async def test_at_a_drain_timeout_that_the_user_set_the_result_says_what_was_cut(env):
     target, _, _ = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), pause=True, drain_timeout=9)
     await env.reached(handle, PAUSED)
@@ -182,7 +182,20 @@ async def test_at_the_drain_timeout_the_result_says_forced_and_what_was_cut(env)
 
     result = await handle.result()
 
-    assert (result.outcome, result.stopped.drained.cut) == ("forced", "1 open connection")
+    assert (result.outcome, result.stopped.drained.cut) == ("done", "1 open connection")
+    assert "drain forced, cutting 1 open connection" in result.summary
+    assert await stream != "v1"
+
+
+@pytest.mark.kuberay((1, 7))
+async def test_a_drain_that_cuts_requests_which_nobody_gave_up_exits_3(env):
+    target, _, _ = await add_service(env)
+    stream = asyncio.create_task(env.request(target, stream=120))
+    await asyncio.sleep(0.5)
+
+    ran = await env.cli("suspend", target, "--checkpoint-timeout", "9s", "-o", "json")
+
+    assert (ran.status, ran.json["outcome"], ran.json["stopped"]["drained"]["forced"]) == (3, "forced", True)
     assert await stream != "v1"
 
 
