@@ -71,7 +71,8 @@ def _stopping(settings: Obj, job: Job, began: float, told: float, order: bytes) 
     """The signal goes when the agent is told to, or if that is too long after a save, at the next."""
     work, go = _work(settings, job, began, told), json.loads(order)
     accepted = settings["max_loss"]
-    late = go["waits"] and work["periodic"] and accepted is not None and work["loss"] > accepted + settings["late"]
+    slack = 0 if work["age"] is None else settings["late"]
+    late = go["waits"] and work["periodic"] and accepted is not None and work["loss"] > accepted + slack
     due = told + min(go["seconds"] / 2, job.period - work["loss"] if job.period else go["seconds"]) if late else told
     if time.monotonic() >= due:
         job.signalled = job.signalled or due + 0.001
