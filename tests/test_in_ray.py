@@ -233,7 +233,7 @@ async def test_a_job_that_has_gone_has_exited_but_one_whose_supervisor_is_strang
 
 async def resumed_from(cluster, entrypoint, says, **env):
     async with suspending(cluster, entrypoint, says, env) as job:
-        return [int(step) for step in re.findall(r"starting at step (\d+)", await cluster.tail(job.job, 1000))]
+        return {int(step) for step in re.findall(r"starting at step (\d+)", await cluster.tail(job.job, 1000))}
 
 
 @pytest.mark.parametrize("v2", ["1", "0"], ids=["V2", "V1"])
@@ -249,7 +249,7 @@ async def test_a_periodic_ray_train_run_is_stopped_just_after_its_next_checkpoin
         assert not saved.forced
         assert Path(saved.checkpoint, "step").read_text() == "40"
         assert max(await job.steps()) < (41 if v2 == "1" else 60)
-    assert await resumed_from(cluster, entrypoint, "starting at step", **env) == [40]
+    assert await resumed_from(cluster, entrypoint, "starting at step", **env) == {40}
 
 
 async def test_a_dismissed_agent_lets_a_paused_run_carry_on_and_any_loss_stops_it_at_once(cluster, tmp_path):

@@ -30,8 +30,8 @@ def _trials(folder: Path) -> list[tuple[Facts, Facts]]:
     return [(json.loads(trial), json.loads(progress)) for trial, progress in state["trial_data"]]
 
 
-def _unpickle(text: str) -> Any:
-    return ray.cloudpickle.loads(bytes.fromhex(text))
+def _unpickle(field: Facts) -> Any:
+    return ray.cloudpickle.loads(bytes.fromhex(field["value"]))
 
 
 def _result_files(driver: Process) -> list[Path]:
@@ -112,7 +112,7 @@ class Experiment:
         for trial, progress in _trials(self.folder):
             if trial["status"] != "RUNNING":
                 continue
-            latest = _unpickle(progress["checkpoint_manager"]["value"]).latest_checkpoint_result
+            latest = _unpickle(progress["checkpoint_manager"]).latest_checkpoint_result
             saved = latest.metrics if latest else {}
             if latest:
                 path = latest.checkpoint.path
