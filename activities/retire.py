@@ -46,7 +46,7 @@ async def condemn(ctx: Context) -> None:
         doomed = await _unused(ctx, s)
         lost = [pod for pod in s.pods if label(pod, ray.CLUSTER) in {pin.name for pin in doomed}]
         op.stopped.pods += len(lost)
-        op.stopped.gpus += sum(pods.gpus(pod["spec"]) for pod in lost)
+        op.stopped.gpus += pods.gpus_held(lost)
         if roll.reverted_at and not await _runs_again(ctx, s.target, UNTOUCHED_SECONDS, send=roll.unforeseen):
             roll.reverted_at = None
     for pin in (pin for pin in (roll.old, roll.new) if pin and pin not in doomed):

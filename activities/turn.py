@@ -72,7 +72,7 @@ async def _plan(ctx: Context, target: Obj) -> None:
     op.note(*op.plan.notes)
     if op.plan.stop:
         op.record_saved(op.plan.unseen)
-        op.stopped.pods, op.stopped.gpus = len(s.pods), sum(pods.gpus(pod["spec"]) for pod in s.pods)
+        op.stopped.pods, op.stopped.gpus = len(s.pods), pods.gpus_held(s.pods)
         op.stopped.grace = None if ctx.kind.runs_ray else min(map(pods.grace, s.pods), default=None)
     if roll := op.plan.roll:
         op.result.rolled = Rolled(effect=roll.effect, old_cluster=roll.old.name)

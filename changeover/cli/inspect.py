@@ -45,7 +45,7 @@ def _report(s: Snapshot, ledger: Ledger | None) -> Obj:
     return {
         "state": state,
         "pods": len(s.pods),
-        "gpus": sum(pods.gpus(pod["spec"]) for pod in s.pods),
+        "gpus": pods.gpus_held(s.pods),
         "waiting": waiting,
         "operation": op and f"{op.action}, {op.phase}, begun {began} ago ({op.ticket.workflow_id})",
         "queued": [ticket.workflow_id for ticket in ledger.queue] if ledger else [],

@@ -1,11 +1,28 @@
 """What pods say about themselves."""
 
+import re
+from collections import Counter
+
 from changeover.objects import Obj, age, condition, deleting, dig, finalizers, is_true, name
 
 SUBMITTER = "ray-job-submitter"
 # KubeRay adds these itself, and neither has anything to save.
 _KUBERAY_SIDECARS = ("autoscaler", SUBMITTER)
 DEFAULT_GRACE = 30
+# Devices and their partitions. Vendors also advertise memory and shares of time, which are not counted.
+_ACCELERATOR = re.compile(
+    r"""
+    .+/gpu(\.shared)?
+    | .+/mig-.+
+    | amd\.com/[a-z]px_nps\d
+    | google\.com/tpu
+    | aws\.amazon\.com/neuron(core|device)?
+    | habana\.ai/gaudi
+    | gpu\.intel\.com/(?!millicores|memory|tiles|.*monitoring).+
+    | huawei\.com/Ascend(?!.*-(memory|core)).*
+    """,
+    re.VERBOSE,
+)
 
 
 def ready(pod: Obj) -> bool:
@@ -33,10 +50,28 @@ def containers(spec: Obj) -> list[Obj]:
     return [*spec.get("initContainers", []), *spec.get("containers", [])]
 
 
+def _accelerators(container: Obj) -> Counter[str]:
+    asked = dig(container, "resources", "requests", default={}) | dig(container, "resources", "limits", default={})
+    return Counter({key: int(n) for key, n in asked.items() if _ACCELERATOR.fullmatch(key) and str(n).isdigit()})
+
+
 def gpus(spec: Obj) -> int:
-    limits = (dig(c, "resources", "limits", default={}).items() for c in spec.get("containers", []))
-    amounts = (str(n) for limit in limits for key, n in limit if key.endswith("/gpu") or "/mig-" in key)
-    return sum(int(amount) for amount in amounts if amount.isdigit())
+    """The accelerators that the scheduler sets aside: of each resource, the most that the pod needs at one time."""
+    running: Counter[str] = Counter()
+    peak: Counter[str] = Counter()
+    for container in spec.get("initContainers", []):
+        if container.get("restartPolicy") == "Always":
+            running += _accelerators(container)
+        else:
+            peak |= running + _accelerators(container)
+    for container in spec.get("containers", []):
+        running += _accelerators(container)
+    return (peak | running).total()
+
+
+def gpus_held(pods: list[Obj]) -> int:
+    """A pod holds its accelerators from when it is given a node until it has ended."""
+    return sum(gpus(pod["spec"]) for pod in pods if not unscheduled(pod) and not ended(pod))
 
 
 def grace(pod: Obj) -> int:

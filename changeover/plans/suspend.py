@@ -120,7 +120,7 @@ def _steps(s: Snapshot, stop: Stop, has_command: bool) -> list[str]:
         None: [commit],
     }[stop.notice]
     steps = [wait_step(stop.saving.wait)] * bool(stop.saving.wait) + steps + [flag] * stop.flag_last
-    gpus = sum(pods.gpus(pod["spec"]) for pod in s.pods)
+    gpus = pods.gpus_held(s.pods)
     return [*steps, f"see {count(len(s.pods), 'pod')} gone, which hold {count(gpus, 'GPU')}"]
 
 
