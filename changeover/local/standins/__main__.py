@@ -24,7 +24,7 @@ async def main(folder: Path) -> None:
                     "RayJob": [training.kueue, kuberay.RayJobs(network).reconcile],
                     "RayService": [rayservice.RayServices(network).reconcile],
                     "JobSet": [training.kueue, training.jobset],
-                    "TrainJob": [training.kueue, training.trainer],
+                    "TrainJob": [training.kueue, training.trainer, training.trainjob_status],
                 }
             )
 

@@ -5,8 +5,8 @@ import secrets
 
 from changeover.kinds import pods, ray
 from changeover.local.standins.ray import TOKEN, Network
-from changeover.local.standins.world import World, conditions
-from changeover.objects import Obj, deleting, dig, flagged, is_true, label, name, walk
+from changeover.local.standins.world import World, conditions, stamp
+from changeover.objects import Obj, age, deleting, dig, flagged, is_true, label, name, walk
 
 
 def origin(owner: Obj) -> dict[str, str]:
@@ -90,6 +90,10 @@ class RayJobs:
             await become(None)
         elif state in ("Initializing", "Running", "Waiting"):
             return await self._run(world, job, cluster)
+        elif state in ("Complete", "Failed") and spec.get("shutdownAfterJobFinishes"):
+            if (left := spec.get("ttlSecondsAfterFinished", 0) - age(job["status"]["endTime"])) > 0:
+                return float(left)
+            await world.delete(cluster)
         return None
 
     async def _run(self, world: World, job: Obj, cluster: Obj | None) -> float | None:
@@ -110,5 +114,8 @@ class RayJobs:
         running.submit(status["jobId"], job["spec"]["entrypoint"])
         result = running.describe(status["jobId"])["status"]
         state = {"RUNNING": "Running", "FAILED": "Failed"}.get(result, "Complete")
-        await world.put(job, "status", jobDeploymentStatus=state, jobStatus=result)
+        end = (
+            {} if state == "Running" else {"endTime": stamp(), "failed": status.get("failed", 0) + (state == "Failed")}
+        )
+        await world.put(job, "status", jobDeploymentStatus=state, jobStatus=result, **end)
         return 1

@@ -5,34 +5,97 @@ import copy
 from changeover.kinds import jobset as jobsets
 from changeover.kinds import kueue as queues
 from changeover.kinds import pods, ray, runtime
-from changeover.local.standins.world import World, conditions
-from changeover.objects import Obj, controller, deleting, dig, flagged, is_true, label, name, uid
+from changeover.local.standins.world import World, conditions, stamp
+from changeover.objects import Obj, age, condition, controller, deleting, dig, flagged, is_true, label, name, uid
+
+_REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
+
+
+def _condition(kind: str, reason: str, status: bool = True) -> Obj:
+    return {"type": kind, "status": str(status), "reason": reason, "lastTransitionTime": stamp()}
 
 
 async def jobset(world: World, owner: Obj) -> None:
-    for replicated in [] if deleting(owner) else owner["spec"]["replicatedJobs"]:
-        job_name, spec = f"{name(owner)}-{replicated['name']}-0", copy.deepcopy(replicated["template"]["spec"])
-        labels = {jobsets.NAME: name(owner), "jobset.sigs.k8s.io/replicatedjob-name": replicated["name"]}
-        spec["template"].setdefault("metadata", {}).setdefault("labels", {}).update(labels)
-        job = world.get("Job", owner, job_name)
-        if not job:
-            await world.create(
-                owner, "Job", job_name, {"metadata": {"labels": labels}, "spec": spec | {"suspend": flagged(owner)}}
-            )
-        elif controller(job)["uid"] == uid(owner) and flagged(job) != flagged(owner):
-            template = copy.deepcopy(job["spec"]["template"])
-            if not flagged(owner):
-                job = await world.put(job, "status", startTime=None)
-                template["spec"] |= {
-                    k: v for k, v in spec["template"]["spec"].items() if k in ("nodeSelector", "tolerations")
-                }
-            await world.put(job, "spec", suspend=flagged(owner), template=template)
+    """With no failure policy: the first Job that fails ends the JobSet, which then makes no more."""
+    if deleting(owner):
+        return
+    jobs = world.owned(owner, "Job")
+    owner = await _count_jobs(world, owner, jobs)
+    wanted = [(job, index) for job in owner["spec"]["replicatedJobs"] for index in range(job.get("replicas", 1))]
+    if is_true(owner, "Failed") or is_true(owner, "Completed"):
+        await world.delete(*(job for job in jobs if not _ended(job)))
+    elif any(is_true(job, "Failed") for job in jobs):
+        await world.put(owner, "status", terminalState="Failed", conditions=[_condition("Failed", "FailedJobs")])
+    elif sum(is_true(job, "Complete") for job in jobs) == len(wanted):
+        completed = [_condition("Completed", "AllJobsCompleted")]
+        await world.put(owner, "status", terminalState="Completed", conditions=completed)
+    else:
+        for replicated, index in wanted:
+            await _job(world, owner, replicated, index)
+
+
+def _ended(obj: Obj) -> bool:
+    in_conditions = any(is_true(obj, kind) for kind in ("Complete", "Completed", "Failed"))
+    return in_conditions or dig(obj, "status", "jobDeploymentStatus") in ("Complete", "Failed")
+
+
+async def _count_jobs(world: World, owner: Obj, jobs: list[Obj]) -> Obj:
+    counts = []
+    for replicated in owner["spec"]["replicatedJobs"]:
+        own = [job for job in jobs if label(job, _REPLICATED_JOB) == replicated["name"]]
+        succeeded, failed = (sum(is_true(job, kind) for job in own) for kind in ("Complete", "Failed"))
+        counts.append({"name": replicated["name"], "succeeded": succeeded, "failed": failed})
+    return await world.put(owner, "status", replicatedJobsStatus=counts)
+
+
+async def _job(world: World, owner: Obj, replicated: Obj, index: int) -> None:
+    job_name = f"{name(owner)}-{replicated['name']}-{index}"
+    spec = {"completionMode": "Indexed"} | copy.deepcopy(replicated["template"]["spec"])
+    labels = dig(replicated, "template", "metadata", "labels", default={}) | {
+        jobsets.NAME: name(owner),
+        _REPLICATED_JOB: replicated["name"],
+        "jobset.sigs.k8s.io/job-index": str(index),
+    }
+    spec["template"].setdefault("metadata", {}).setdefault("labels", {}).update(labels)
+    job = world.get("Job", owner, job_name)
+    if not job:
+        await world.create(
+            owner, "Job", job_name, {"metadata": {"labels": labels}, "spec": spec | {"suspend": flagged(owner)}}
+        )
+    elif controller(job)["uid"] == uid(owner) and flagged(job) != flagged(owner) and not _ended(job):
+        template = copy.deepcopy(job["spec"]["template"])
+        if not flagged(owner):
+            job = await world.put(job, "status", startTime=None)
+            template["spec"] |= {
+                k: v for k, v in spec["template"]["spec"].items() if k in ("nodeSelector", "tolerations")
+            }
+        await world.put(job, "spec", suspend=flagged(owner), template=template)
+
+
+async def trainjob_status(world: World, trainjob: Obj) -> float | None:
+    """Copies the JobSet's end, and takes a failure back when the JobSet does. Only a missed deadline is final."""
+    live, failed = world.get("JobSet", trainjob, name(trainjob)), condition(trainjob, "Failed")
+    suspended = condition(trainjob, "Suspended")
+    if flagged(trainjob) != is_true(trainjob, "Suspended"):
+        suspended = _condition("Suspended", "Suspended" if flagged(trainjob) else "Resumed", flagged(trainjob))
+    if failed.get("reason") != "DeadlineExceeded":
+        failed = condition(live or {}, "Failed")
+    completed = condition(live or {}, "Completed")
+    left = None
+    if (limit := trainjob["spec"].get("activeDeadlineSeconds")) and not (flagged(trainjob) or failed or completed):
+        left = limit - age(suspended.get("lastTransitionTime", trainjob["metadata"]["creationTimestamp"]))
+    overdue = left is not None and left <= 0
+    failed = _condition("Failed", "DeadlineExceeded") if overdue else failed
+    state = [c for c in (suspended, failed, completed and completed | {"type": "Complete"}) if c]
+    await world.put(trainjob, "status", conditions=state or None)
+    await world.delete(live if overdue else None)
+    return None if overdue else left
 
 
 async def trainer(world: World, trainjob: Obj) -> float | None:
     """Renders from the live runtime. The JobSet's webhook refuses the write if a container would change."""
     source = world.get("TrainingRuntime", trainjob, trainjob["spec"]["runtimeRef"]["name"])
-    if deleting(trainjob):
+    if deleting(trainjob) or condition(trainjob, "Failed").get("reason") == "DeadlineExceeded":
         return None
     if not source:
         return 0.1  # each kind has its own watch, so the runtime may only be late
@@ -56,7 +119,16 @@ async def kueue(world: World, job: Obj) -> float | None:
     if not label(job, queues.QUEUE) or controller(job) or deleting(job):
         return None
     workload = next(iter(world.owned(job, "Workload")), None)
+    if workload and is_true(workload, "Finished"):
+        return None
+    if _ended(job):
+        if workload:
+            await world.put(workload, "status", conditions=conditions(Finished=True))
+        return None
     if not workload:
+        if not flagged(job):
+            await world.put(job, "spec", suspend=True)
+            return None
         if any(not flagged(part) for part in world.owned(job, "JobSet")):
             return None
         cluster = job["spec"].get("rayClusterSpec", job["spec"])
