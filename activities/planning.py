@@ -52,6 +52,9 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
     if plan.stop and plan.stop.flag_last:  # learn of a denial before the work is ended
         spec = {"active": False} if s.workload else plan.stop.spec
         await kube.send_patch(s.workload or target, {"spec": spec}, dry_run=True)
+    if plan.revive:  # past the commit point, a denial would be retried for ever
+        await kube.send_patch(target, {"spec": plan.revive.spec}, dry_run=True)
+        await kube.send_patch(s.one("JobSet") or target, {}, status=True, dry_run=True)
     if plan.stop and plan.stop.notice and plan.stop.cluster:
         await _check_reach(kube, s, plan.stop.cluster.name)
     return plan, s

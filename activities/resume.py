@@ -4,11 +4,12 @@ import time
 
 from changeover.activities import holds
 from changeover.activities.lease import where
+from changeover.activities.revive import remove
 from changeover.activities.step import Context, step
 from changeover.activities.view import View
 from changeover.errors import Failed
-from changeover.kinds import Snapshot, kueue, pods, runtime
-from changeover.objects import Patch, deleting, dig, flagged, now, uid
+from changeover.kinds import Snapshot, indexes, jobset, kueue, pods, runtime
+from changeover.objects import Patch, deleting, dig, flagged, is_true, label, now, uid
 from changeover.plans.resume import start_patch
 from changeover.plans.suspend import paused
 from changeover.records import Ledger, Mark, Pin
@@ -17,6 +18,8 @@ from changeover.words import some, span
 
 QUOTA_SECONDS = 3.0
 """How long Kueue gets to admit a job before it counts as waiting for quota."""
+SETTLE_SECONDS = 10.0
+"""How long the Job controller gets to record a suspend."""
 
 
 def _timeout(ctx: Context) -> float:
@@ -67,12 +70,19 @@ async def start(ctx: Context) -> None:
     async with View(ctx.kube) as view:
         if op.phase != "starting":
             s = await ctx.look(view, references=True)
+            if jobset.settling(s):
+                await ctx.until(lambda fresh: _settled(ctx, fresh), SETTLE_SECONDS)
+                view.forget()
+                s = await ctx.look(view, references=True)
+            _choose_reruns(ctx, s)
             mark = None if op.plan.adopt is not None else Mark.on(s.target)
             op.note(*ctx.kind.check_start(s, mark))
             drift = runtime.drift(s, runtime.live_runtime(s))
             op.result.started = Started(images=ctx.kind.images(s), drift=drift)
             op.phase, op.plan.digests = "starting", mark.digests if mark else {}
             await ctx.write_down()
+        if op.plan.rerun:
+            await view.until(lambda view: _replaced(ctx, view), ctx.say, float("inf"), poll=5)
         patient_until = time.monotonic() + ctx.kind.patience
 
         async def set_going(view: View) -> str | None:
@@ -87,6 +97,31 @@ async def start(ctx: Context) -> None:
             return f"waiting for {ctx.kind.operator} to follow"
 
         await view.until(set_going, ctx.say, float("inf"), poll=ctx.kind.patience or 5)
+
+
+async def _settled(ctx: Context, view: View) -> str | None:
+    return "waiting for the Job controller" if jobset.settling(await ctx.look(view)) else None
+
+
+def _choose_reruns(ctx: Context, s: Snapshot) -> None:
+    """Decided again now that no pod runs, since an index can finish up to the last moment."""
+    op = ctx.op
+    if op.action == "guard" or op.plan.revive or not flagged(s.target):
+        return
+    # A restart's plan refused any that were in doubt, so these ended while it stopped their peers.
+    finished = indexes.decided(indexes.finished(s), "rerun" if op.plan.stop else None)
+    op.note(*indexes.notes(finished))
+    op.plan.rerun = [Pin.of(job) for job, choice in finished if choice == "rerun"]
+
+
+async def _replaced(ctx: Context, view: View) -> str | None:
+    s = await ctx.look(view)
+    if waiting := await remove(ctx, s, ctx.op.plan.rerun):
+        return waiting
+    complete = {label(job, indexes.REPLICATED_JOB) for job in s.all("Job") if is_true(job, "Complete")}
+    # Kueue cannot ask for the quota of the finished Jobs again once it has admitted the Workload.
+    short = kueue.reclaimed(s) - complete and paused(s)
+    return "waiting for Kueue to count the replaced Jobs" if short else None
 
 
 def _activate(s: Snapshot) -> Patch | None:

@@ -35,5 +35,6 @@ async def snapshot(reader: Reader, target: Obj, *, references: bool = False) -> 
     for labels in kind.selectors(s):
         listed = await reader.list(Query("Pod", target["metadata"]["namespace"], labels=labels))
         s.pods += [pod for pod in listed if kind.claims(s, pod)]
-    s.workload = kueue.current(await reader.list(kueue.query(target)))
+    s.workloads = await reader.list(kueue.query(target))
+    s.workload = kueue.current(s.workloads)
     return s

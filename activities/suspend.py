@@ -59,7 +59,7 @@ async def _commit(ctx: Context) -> None:
 def _check_same_run(ctx: Context, s: Snapshot) -> None:
     """A checkpoint command can take minutes, in which a job can end or be retried."""
     op = ctx.op
-    if op.action == "guard":
+    if op.action == "guard" or op.plan.revive:
         return
     if (state := ctx.kind.state(s)) in ("finished", "failed"):
         raise Refused(f"it has {state}")

@@ -7,6 +7,7 @@ MANAGER = "changeover"
 GUARD = "changeover.io/guard"  # a label, and also the finalizer that it brings
 CHECKPOINT_TIMEOUT = "changeover.io/checkpoint-timeout"
 CHECKPOINT_COMMAND = "changeover.io/checkpoint-command"
+FINISHED_INDEXES = "changeover.io/finished-indexes"  # "rerun" or "keep"
 GIT_IGNORES = "changeover.io/git-ignores"
 
 # Set by us.

@@ -11,7 +11,7 @@ from pydantic import ConfigDict, ValidationError
 
 from changeover import names, requests
 from changeover.errors import Refused
-from changeover.objects import Obj, Query, annotation, name, now, uid
+from changeover.objects import Obj, Patch, Query, annotation, name, now, uid
 from changeover.results import Data, Result, Saved, Stopped
 
 EXPIRY = timedelta(seconds=60)
@@ -138,6 +138,27 @@ class Roll(Data):
     deadline: datetime | None = None
 
 
+class Revival(Data):
+    """How a job's failure is to be taken back."""
+
+    failure: str
+    """What tells this failure from a later one."""
+    spec: dict[str, Any] = {}
+    """The fields to set on the target first."""
+    mark: Mark | None = None
+    remove: list[Pin] = []
+    """The old run's Jobs and Workloads."""
+    queued: bool = False
+    """Whether Kueue must admit it again."""
+
+    def spec_patch(self, target: Obj) -> Patch | None:
+        spec = {field: value for field, value in self.spec.items() if target["spec"].get(field) != value}
+        body: Obj = {"spec": spec} if spec else {}
+        if self.mark and Mark.on(target) != self.mark:
+            body["metadata"] = {"annotations": {names.SUSPENDED: self.mark.text()}}
+        return Patch(target, body) if body else None
+
+
 class Plan(Data):
     idle: str | None = None
     """Why there is nothing to do."""
@@ -154,6 +175,9 @@ class Plan(Data):
     digests: dict[str, str] = {}
     """The bytes that each image pulled before the suspend."""
     needs_quota: bool = False
+    revive: Revival | None = None
+    rerun: list[Pin] = []
+    """The Jobs to replace, so that their finished indexes run again."""
     roll: Roll | None = None
 
 

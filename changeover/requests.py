@@ -219,6 +219,9 @@ class Resume(ObjectRequest, StartOptions):
 class Restart(Suspend, StartOptions):
     action = "restart"
 
+    revive: StrictBool = True
+    """Also restart it if it has failed. A fleet never does."""
+
 
 class Checks(Model):
     """What a rollout requires of the new pods and of the old. Guard reads these from annotations."""
@@ -308,6 +311,7 @@ class Fleet(Request, StopOptions, StartOptions):
         given = self.model_dump(include={*options, "by"}, exclude_defaults=True)
         if stray := given.keys() - model.model_fields.keys():
             raise ValueError(f"{', '.join(sorted(stray))} does not apply to {self.operation}")
+        given |= {"revive": False} if model is Restart else {}
         return model.parse({"target": target, "namespace": namespace, "uid": uid, **given})
 
 

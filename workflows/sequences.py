@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from changeover.activities import checkpoint, drain, prepare, resume, retire, rollout, suspend
+from changeover.activities import checkpoint, drain, prepare, resume, retire, revive, rollout, suspend
 from changeover.activities import turn as turns
 from changeover.requests import Rollout
 from changeover.workflows.turn import Turn
@@ -38,6 +38,9 @@ async def finish_stop(turn: Turn) -> None:
 
 
 async def set_going(turn: Turn) -> None:
+    if turn.op.plan.revive and turn.op.phase != "starting":
+        turn.commit()
+        await turn.do(revive.revive)
     if turn.op.phase != "starting":
         await turn.do(resume.await_rest)
     turn.commit()

@@ -35,6 +35,7 @@ _NOT_FLAGS = {
     "kinds",
     "only",
     "unattended",
+    "revive",
 }
 _SHORT = {"selector": "-l", "all_namespaces": "-A"}
 

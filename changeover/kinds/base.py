@@ -6,7 +6,7 @@ from typing import Literal
 
 from changeover import names
 from changeover.objects import Obj, Patch, Query, annotation, flagged, label, managers
-from changeover.records import Mark, Stop
+from changeover.records import Mark, Plan, Revival, Stop
 
 State = Literal["starting", "running", "suspending", "suspended", "finished", "failed", "invalid"]
 
@@ -19,6 +19,8 @@ class Snapshot:
     parts: list[Obj] = field(default_factory=list)
     pods: list[Obj] = field(default_factory=list)
     workload: Obj | None = None
+    workloads: list[Obj] = field(default_factory=list)
+    """Also those that have finished, or are being deleted."""
 
     def all(self, kind: str) -> list[Obj]:
         return [obj for obj in (self.target, *self.parts) if obj["kind"] == kind]
@@ -94,4 +96,31 @@ class Kind(ABC):
 
     def unattended(self, s: Snapshot) -> str | None:
         """A name for someone else's change that needs the guard's care now. It may not read `s.pods`."""
+        return None
+
+
+class Revivable(Kind):
+    """A kind that can fail, and can then be run again."""
+
+    @abstractmethod
+    def failure(self, s: Snapshot) -> str | None:
+        """What tells its present failure from any other."""
+
+    @abstractmethod
+    def revive(self, s: Snapshot, *, queued: bool, adopt: bool) -> Plan:
+        """A plan with `revive` set, and `stop` if pods are left to tear down. Raises Refused if it is not safe."""
+
+    def why_not_revive(self, s: Snapshot) -> str | None:
+        """With the old run removed, what the operator must still notice before the failure is cleared."""
+        return None
+
+    @abstractmethod
+    def clear_failure(self, s: Snapshot) -> Patch: ...
+
+    def why_not_revived(self, s: Snapshot, revival: Revival) -> str | None:
+        """With the failure cleared, what the operator must still do before a start."""
+        return None
+
+    def push_revive(self, s: Snapshot) -> Patch | None:
+        """With the failure cleared, the next write that the operator has not made."""
         return None

@@ -1,9 +1,9 @@
 """JobSet. Its pods save within their own grace period, and only the Job controller may delete them."""
 
-from changeover.kinds import pods
-from changeover.kinds.base import Kind, Snapshot, State
-from changeover.objects import Obj, Patch, Query, deleting, dig, flagged, is_true, name, namespace, uid
-from changeover.records import Mark, Stop
+from changeover.kinds import indexes, pods
+from changeover.kinds.base import Revivable, Snapshot, State
+from changeover.objects import Obj, Patch, Query, condition, deleting, dig, flagged, is_true, name, namespace, uid
+from changeover.records import Mark, Pin, Plan, Revival, Stop
 
 NAME = "jobset.sigs.k8s.io/jobset-name"
 
@@ -26,7 +26,16 @@ def _unfinished(s: Snapshot) -> list[Obj]:
     return [job for job in s.all("Job") if not (is_true(job, "Complete") or is_true(job, "Failed"))]
 
 
-class JobSet(Kind):
+def settling(s: Snapshot) -> bool:
+    """Whether the Job controller has yet to record a suspend, and with it the last indexes that finished."""
+    return any(flagged(job) and not is_true(job, "Suspended") for job in _unfinished(s))
+
+
+def without_failure(obj: Obj) -> list[Obj]:
+    return [c for c in dig(obj, "status", "conditions", default=[]) if c["type"] != "Failed"]
+
+
+class JobSet(Revivable):
     name = "JobSet"
     operator = "JobSet"
     patience = 2.0
@@ -62,6 +71,9 @@ class JobSet(Kind):
         keep = earlier if earlier and not s.pods and flagged(s.target) else mark
         return Stop(run=mark.jobset or "", pods=self.selectors(s), spec={"suspend": True}, mark=keep)
 
+    def check_stop(self, s: Snapshot) -> list[str]:
+        return indexes.notes(indexes.finished(s))
+
     def stopping(self, s: Snapshot, stop: Stop) -> bool:
         asked = flagged(s.target) and all(map(flagged, [*s.all("JobSet"), *_unfinished(s)]))
         return self.state(s) in ("finished", "failed") or (asked and all(map(deleting, s.pods)))
@@ -72,6 +84,39 @@ class JobSet(Kind):
 
     def images(self, s: Snapshot) -> dict[str, str]:
         return images(dig(s.one("JobSet"), "spec", default={}))
+
+    def failure(self, s: Snapshot) -> str | None:
+        failed = s.one("JobSet") or s.target
+        since = condition(failed, "Failed").get("lastTransitionTime")
+        return f"{uid(failed)} at {since}" if is_true(failed, "Failed") else None
+
+    def revive(self, s: Snapshot, *, queued: bool, adopt: bool) -> Plan:
+        jobset, failure = s.one("JobSet"), self.failure(s)
+        assert failure
+        finished = [] if adopt else indexes.after_failure(s)
+        rerun = {uid(job) for job, choice in finished if choice == "rerun"}
+        replaced = [job for job in s.all("Job") if uid(job) in rerun or not is_true(job, "Complete")]
+        mark = Mark(version=1, jobset=uid(jobset), images=self.images(s)) if jobset and not adopt else None
+        revival = Revival(failure=failure, spec={"suspend": True}, mark=mark, remove=list(map(Pin.of, replaced)))
+        # JobSet deletes the Jobs that still run when it fails, and with them the record of their indexes.
+        lost = "any Job that had not completed starts again from its first index"
+        return Plan(revive=revival, notes=[*indexes.notes(finished), lost])
+
+    def why_not_revive(self, s: Snapshot) -> str | None:
+        """A controller whose cache still held the failed Job would fail the JobSet again."""
+        counts = dig(s.one("JobSet"), "status", "replicatedJobsStatus", default=[])
+        ended = sum(each.get("failed", 0) + each.get("succeeded", 0) for each in counts)
+        behind = ended > sum(is_true(job, "Complete") for job in s.all("Job"))
+        return "waiting for JobSet to see its Jobs gone" if behind else None
+
+    def clear_failure(self, s: Snapshot) -> Patch:
+        jobset = s.one("JobSet")
+        assert jobset
+        if not flagged(jobset):
+            return Patch(jobset, {"spec": {"suspend": True}})
+        # `restarts` stays, since the completed Jobs that we keep are labelled with it.
+        status = {"conditions": without_failure(jobset), "terminalState": None, "restartsCountTowardsMax": 0}
+        return Patch(jobset, {"status": status}, status=True)
 
 
 def _size(job: Obj) -> int:

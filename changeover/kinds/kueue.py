@@ -2,7 +2,20 @@
 
 from changeover.errors import Refused
 from changeover.kinds.base import Snapshot
-from changeover.objects import Obj, Query, condition, deleting, dig, flagged, is_true, label, name, namespace, uid
+from changeover.objects import (
+    Obj,
+    Query,
+    condition,
+    deleting,
+    dig,
+    flagged,
+    is_true,
+    label,
+    managers,
+    name,
+    namespace,
+    uid,
+)
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 _PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
@@ -45,11 +58,11 @@ def why_waiting(s: Snapshot) -> str:
     return f"waiting for quota in queue {label(s.target, QUEUE)}" + (f": {reason}" if reason else "")
 
 
-def check(s: Snapshot) -> None:
+def check(s: Snapshot, *, failed: bool = False) -> None:
     remote = dig(s.target, "spec", "managedBy") == "kueue.x-k8s.io/multikueue"
     if remote or label(s.target, "kueue.x-k8s.io/multikueue-origin"):
         raise Refused("MultiKueue runs it across clusters, where its pods and images cannot be vouched for")
-    if between(s) and not (flagged(s.target) and s.pods):
+    if between(s) and not failed and not (flagged(s.target) and s.pods):
         raise Refused(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
 
 
@@ -59,3 +72,20 @@ def check_start(s: Snapshot) -> None:
         raise Refused(
             f"Kueue deactivated it itself ({reason}); to overrule that, set spec.active on workload/{name(s.workload)}"
         )
+
+
+def must_requeue(s: Snapshot) -> bool:
+    """Whether a job that has failed needs quota to run again. Refuses if Kueue would not queue it."""
+    if query(s.target).name:
+        raise Refused("it has a prebuilt Workload, which Kueue will neither admit again nor replace")
+    if s.workloads or label(s.target, QUEUE):
+        return True
+    if "kueue" in managers(s.target, "spec"):
+        raise Refused(f"Kueue admitted its last run, and nothing says in which queue; label it {QUEUE}")
+    return False
+
+
+def reclaimed(s: Snapshot) -> set[str]:
+    """The pod sets for which Kueue would reserve less than all their pods, since some have finished."""
+    listed = dig(s.workload, "status", "reclaimablePods", default=[])
+    return {pod_set["name"] for pod_set in listed if pod_set["count"]}

@@ -3,7 +3,7 @@
 from changeover import names
 from changeover.errors import Refused
 from changeover.kinds import ray
-from changeover.kinds.base import Snapshot, State
+from changeover.kinds.base import Revivable, Snapshot, State
 from changeover.objects import (
     Obj,
     Patch,
@@ -17,7 +17,7 @@ from changeover.objects import (
     uid,
     walk,
 )
-from changeover.records import Mark, Pin, Stop
+from changeover.records import Mark, Pin, Plan, Revival, Stop
 
 _STATES: dict[str, State] = {
     "Waiting": "running",
@@ -43,7 +43,7 @@ def _write_status(job: Obj, status: str) -> Patch:
     return Patch(job, {"status": {"jobDeploymentStatus": status, "reason": None, "message": None}}, status=True)
 
 
-class RayJob(ray.ClusterOwner):
+class RayJob(ray.ClusterOwner, Revivable):
     name = "RayJob"
 
     def parts(self, target: Obj) -> list[Query]:
@@ -62,9 +62,9 @@ class RayJob(ray.ClusterOwner):
             return "running"
         return _STATES.get(_status(s.target), "starting")
 
-    def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
-        spec, cluster = s.target["spec"], s.one("RayCluster")
-        if spec.get("clusterSelector"):
+    def _teardown(self, s: Snapshot) -> Stop:
+        cluster = s.one("RayCluster")
+        if s.target["spec"].get("clusterSelector"):
             raise Refused("it runs on a shared cluster (clusterSelector), which KubeRay cannot suspend")
         stop = Stop(
             run=_status(s.target, "rayClusterName"),
@@ -74,6 +74,10 @@ class RayJob(ray.ClusterOwner):
         )
         stop.job = None if _interactive(s.target) else _status(s.target, "jobId")
         stop.logs = bool(cluster) and _status(s.target) != "Initializing"
+        return stop
+
+    def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
+        spec, cluster, stop = s.target["spec"], s.one("RayCluster"), self._teardown(s)
         if notice and stop.logs:
             ray.refuse_notice_under_redis(cluster)
             stop.notice = "jobs"
@@ -123,6 +127,26 @@ class RayJob(ray.ClusterOwner):
         if not cluster or deleting(cluster):
             return _write_status(s.target, "Retrying")
         return _write_status(s.target, "Running" if _status(s.target, "jobStatus") else "Initializing")
+
+    def failure(self, s: Snapshot) -> str | None:
+        return _status(s.target, "rayClusterName") if self.state(s) == "failed" else None
+
+    def revive(self, s: Snapshot, *, queued: bool, adopt: bool) -> Plan:
+        """KubeRay builds nothing for a job that says Failed, so the old cluster goes first."""
+        stop, revival = self._teardown(s), Revival(failure=_status(s.target, "rayClusterName"))
+        if queued and not s.target["spec"].get("shutdownAfterJobFinishes"):
+            raise Refused("it must be suspended to wait for quota, which needs shutdownAfterJobFinishes")
+        if queued:
+            revival.spec["suspend"] = True
+        if _interactive(s.target) and s.target["spec"].get("jobId"):
+            revival.spec["jobId"] = None
+        return Plan(revive=revival, stop=stop if s.parts or s.pods else None)
+
+    def clear_failure(self, s: Snapshot) -> Patch:
+        patch = _write_status(s.target, "Suspending" if flagged(s.target) else "Retrying")
+        # KubeRay resets neither. `failed` is what counts against backoffLimit.
+        patch.body["status"] |= {"endTime": None, "failed": 0}
+        return patch
 
     def unattended(self, s: Snapshot) -> str | None:
         cluster = s.one("RayCluster")

@@ -2,11 +2,11 @@
 
 import copy
 
-from changeover.errors import Refused
+from changeover.errors import Failed, Refused
 from changeover.kinds import jobset, runtime
 from changeover.kinds.base import Snapshot
-from changeover.objects import Obj, Patch, Query, deleting, flagged, name, namespace, uid
-from changeover.records import Mark
+from changeover.objects import Obj, Patch, Query, deleting, flagged, is_true, name, namespace, uid
+from changeover.records import Mark, Plan, Revival
 
 
 class TrainJob(jobset.JobSet):
@@ -46,7 +46,42 @@ class TrainJob(jobset.JobSet):
         runtime.place(s.target, spec)
         return Patch(live, {"spec": {"suspend": False, "replicatedJobs": spec["replicatedJobs"]}})
 
+    def revive(self, s: Snapshot, *, queued: bool, adopt: bool) -> Plan:
+        live = s.one("JobSet")
+        if live and deleting(live):
+            raise Refused("its JobSet is being deleted; ask again once it has gone")
+        if not live and not adopt:
+            way_out = "create it again" if queued else "restart with --adopt-runtime"
+            raise Refused(
+                f"its JobSet is gone, so its images are no longer known; {way_out} to run what the runtime says now"
+            )
+        # Kueue goes by the TrainJob, and would start one that does not say Failed.
+        if live and not (is_true(live, "Failed") and is_true(s.target, "Failed")):
+            raise Refused("only one of it and its JobSet says Failed; ask again once Trainer has caught up")
+        return super().revive(s, queued=queued, adopt=adopt)
+
+    def clear_failure(self, s: Snapshot) -> Patch:
+        return super().clear_failure(s) if s.one("JobSet") else _clear_own_failure(s.target)
+
+    def why_not_revived(self, s: Snapshot, revival: Revival) -> str | None:
+        live = s.one("JobSet")
+        if revival.mark and not live:
+            raise Failed("its JobSet was deleted meanwhile, so its images are no longer known; it stays suspended")
+        # activeDeadlineSeconds starts again only if Trainer has seen the job suspended.
+        unseen = flagged(s.target) and s.target["spec"].get("activeDeadlineSeconds")
+        behind = not live or self.push_revive(s) or (unseen and not is_true(s.target, "Suspended"))
+        return f"waiting for {self.operator} to follow" if behind else None
+
+    def push_revive(self, s: Snapshot) -> Patch | None:
+        live = s.one("JobSet")
+        stale = live and not is_true(live, "Failed") and is_true(s.target, "Failed")
+        return _clear_own_failure(s.target) if stale else None
+
     def unattended(self, s: Snapshot) -> str | None:
         live = s.one("JobSet")
         behind = live and flagged(live) != flagged(s.target) and self.state(s) not in ("finished", "failed")
         return f"{uid(s.target)}-{s.target['metadata']['generation']}" if behind else None
+
+
+def _clear_own_failure(trainjob: Obj) -> Patch:
+    return Patch(trainjob, {"status": {"conditions": jobset.without_failure(trainjob) or None}}, status=True)

@@ -2,8 +2,8 @@
 
 from changeover import names
 from changeover.errors import Refused
-from changeover.kinds import KINDS, Snapshot, kueue
-from changeover.objects import Obj, annotation, controller, deleting, dig, managers
+from changeover.kinds import KINDS, Snapshot, kind_of, kueue
+from changeover.objects import Obj, annotation, controller, deleting, dig, managers, ref
 
 _OPERATORS = (
     "ray.io/kuberay-operator",
@@ -25,12 +25,20 @@ def owner(target: Obj) -> str | None:
     return f"{found['kind'].lower()}/{found['name']}" if found.get("kind", "").lower() in KINDS else None
 
 
+def check_unfinished(s: Snapshot) -> None:
+    state = kind_of(s.target["kind"]).state(s)
+    if state == "failed":
+        raise Refused(f"it has failed; to run it again, use `changeover restart {owner(s.target) or ref(s.target)}`")
+    if state == "finished":
+        raise Refused("it has finished, and nothing revives a finished job")
+
+
 def check_target(s: Snapshot) -> None:
     if deleting(s.target):
         raise Refused("it is being deleted")
     if parent := owner(s.target):
         raise Refused(f"it belongs to {parent}; act on that instead")
-    kueue.check(s)
+    kueue.check(s, failed=kind_of(s.target["kind"]).state(s) == "failed")
     if (manager := dig(s.target, "spec", "managedBy")) and manager not in _OPERATORS:
         raise Refused(f"it is managed by {manager}, not by its stock operator")
 

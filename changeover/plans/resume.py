@@ -2,19 +2,20 @@
 
 from changeover import names
 from changeover.errors import Refused
-from changeover.kinds import Snapshot, jobset, kind_of, kueue, runtime
-from changeover.objects import Obj, Patch, dig, flagged, name
-from changeover.plans.checks import check_git, check_target
+from changeover.kinds import Snapshot, indexes, jobset, kind_of, kueue, runtime
+from changeover.objects import Obj, Patch, dig, flagged, name, ref
+from changeover.plans.checks import check_git, check_target, check_unfinished
+from changeover.plans.revive import plan_revive
 from changeover.plans.suspend import paused, plan_suspend
 from changeover.records import Mark, Plan
 from changeover.requests import Restart, Resume
+from changeover.words import some
 
 
 def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = False) -> Plan:
     kind, mark = kind_of(request.target), Mark.on(s.target)
     state = kind.state(s)
-    if state in ("finished", "failed"):
-        raise Refused(f"it has {state}, and nothing revives a finished job")
+    check_unfinished(s)
     check_target(s)
     kueue.check_start(s)
     if kueue.between(s) and not after_stop:
@@ -23,11 +24,15 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
     if request.adopt_runtime:
         plan.adopt = _adopt(s, suspended=after_stop or paused(s))
     if plan.adopt is not None:
-        plan.steps.append("replace the JobSet with one made from the runtime as it is now")
+        _add_adoption(s, plan)
     elif state == "running" and not (after_stop or mark or flagged(s.target)) and kueue.admitted(s):
         return Plan(idle="already running", notes=plan.notes)
     else:
         plan.notes += kind.check_start(s, mark)
+        finished = indexes.decided(indexes.finished(s)) if after_stop or flagged(s.target) else []
+        plan.notes += indexes.notes(finished)
+        if rerun := [ref(job) for job, choice in finished if choice == "rerun"]:
+            plan.steps.append(f"replace {some(rerun)}")
     if s.workload:
         plan.steps.append(f"activate workload/{name(s.workload)}, and wait for quota")
     elif not after_stop:
@@ -55,10 +60,33 @@ def start_patch(s: Snapshot) -> Patch | None:
 
 
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
+    if request.revive and kind_of(request.target).state(s) == "failed":
+        return _restart_failed(s, request)
     stop, start = plan_suspend(s, request), plan_resume(s, request, after_stop=True)
-    start.stop, start.steps, start.notes = stop.stop, stop.steps + start.steps, stop.notes + start.notes
+    # What becomes of finished indexes is for the start to say.
+    notes = [note for note in stop.notes if note not in indexes.notes(indexes.finished(s))]
+    start.stop, start.steps, start.notes = stop.stop, stop.steps + start.steps, notes + start.notes
     start.unseen = stop.unseen
     return start
+
+
+def _restart_failed(s: Snapshot, request: Restart) -> Plan:
+    check_target(s)
+    adopt = _adopt(s, suspended=True) if request.adopt_runtime else None
+    plan = plan_revive(s, request)
+    plan.start, plan.adopt = True, adopt
+    plan.notes += runtime.drift(s, runtime.live_runtime(s))
+    if adopt is None:
+        plan.notes += kind_of(request.target).check_start(s, Mark.on(s.target))
+    else:
+        _add_adoption(s, plan)
+    plan.steps.append("see it run")
+    return plan
+
+
+def _add_adoption(s: Snapshot, plan: Plan) -> None:
+    plan.steps.append("replace the JobSet with one made from the runtime as it is now")
+    plan.notes += indexes.notes([indexes.Finished(job, "rerun") for job, _ in indexes.finished(s)])
 
 
 def _adopt(s: Snapshot, *, suspended: bool) -> dict[str, str] | None:

@@ -5,7 +5,7 @@ from changeover.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue, pods, ray
 from changeover.objects import Obj, annotation, deleting, flagged, name
 from changeover.plans import containers, endings
-from changeover.plans.checks import check_git, check_target
+from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.records import Plan, Saving, Stop
 from changeover.requests import ANNOTATED, Restart, StopOptions, Suspend
 from changeover.words import count, span
@@ -16,8 +16,7 @@ DEFAULT_TIMEOUT = 300.0
 def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
     kind = kind_of(request.target)
     state = kind.state(s)
-    if state in ("finished", "failed"):
-        raise Refused(f"it has {state}")
+    check_unfinished(s)
     check_target(s)
     if state == "invalid":
         raise Refused(f"it is in ValidationFailed; rescue it first with `changeover resume {request.target}`")

@@ -13,8 +13,11 @@ namespaced:
   # Make a JobSet follow its TrainJob. Only --adopt-runtime deletes one, with Trainer's snapshot of the runtime.
   - {apiGroups: [jobset.x-k8s.io], resources: [jobsets], verbs: [list, watch, patch, delete]}
   - {apiGroups: [""], resources: [configmaps], verbs: [list, watch, delete]}
-  # Set spec.active on what Kueue manages.
-  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch, patch]}
+  # Clear the failure of a job that is restarted.
+  - {apiGroups: [trainer.kubeflow.org], resources: [trainjobs/status], verbs: [patch]}
+  - {apiGroups: [jobset.x-k8s.io], resources: [jobsets/status], verbs: [patch]}
+  # Set spec.active on what Kueue manages. Delete a failed job's Workload, so that the job queues again.
+  - {apiGroups: [kueue.x-k8s.io], resources: [workloads], verbs: [list, watch, patch, delete]}
   # Give pods a deadline in case every worker dies, and delete them with a short grace.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
   # See a job log its checkpoint, tell how a pod answered its signal, and keep its last lines.
