@@ -10,6 +10,7 @@ from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
 from tests.scenarios.test_guard import guarded, rejection, set_version
+from tests.scenarios.test_restart import add_failed, add_ranks, finish_first_rank
 from tests.scenarios.test_rollout import BAKING, version
 
 PATHS = {}
@@ -45,6 +46,31 @@ PATHS["rollout that fails"] = _cycle("rayservice", [Rollout], patch=version("bro
 PATHS["rollout in place that fails"] = _cycle(
     "rayservice", [Rollout], patch=json.dumps({"spec": {"serveConfigV2": serve_config({}, "missing:app")}})
 )
+
+
+def _restart_failed(kind, queue=None):
+    async def prepare(env):
+        if queue:
+            await env.add_queue(gpus=2)
+        target = await add_failed(env, kind, queue)
+        if kind == "trainjob":
+            await env.edit_runtime(image=env.other_image)
+        return target, lambda: env.do(Restart, target)
+
+    return prepare
+
+
+async def _restart_finished_rank(env):
+    target = await add_ranks(env, "trainjob")
+    await finish_first_rank(env, target)
+    return target, lambda: env.do(Restart, target)
+
+
+for _kind in ("rayjob", "jobset", "trainjob"):
+    PATHS[f"restart failed {_kind}"] = _restart_failed(_kind)
+for _kind in ("rayjob", "trainjob"):
+    PATHS[f"restart failed {_kind} under kueue"] = _restart_failed(_kind, "team")
+PATHS["restart with a finished rank"] = _restart_finished_rank
 
 
 async def _abort(env):
