@@ -149,7 +149,7 @@ def _check_images(ctx: Context, s: Snapshot) -> None:
 @step("Wait until it runs", waits=True)
 async def await_running(ctx: Context) -> None:
     op, began = ctx.op, time.monotonic()
-    op.result.outcome, op.result.summary = "done", ""
+    op.result.outcome, op.result.summary = "forced" if op.result.lost_work else "done", ""
     behind_since: float | None = None
 
     async def running(view: View) -> str | None:

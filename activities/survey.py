@@ -34,6 +34,8 @@ class Survey:
     ) -> Self:
         """Starts the agent if a job is running. With `pauses`, Ray Train waits at its next checkpoint."""
         jobs, saving = await helper.user_jobs(cluster, stop.job), stop.saving
+        if saving.log and stop.job and saving.earlier_saves is None:
+            saving.earlier_saves = await _earlier_saves(kube, run_pods, saving.log)
         agent = Helper(
             cluster,
             operation,
@@ -42,7 +44,7 @@ class Survey:
             jobs=running(jobs),
             signal_name=saving.signal,
             log_text=saving.log,
-            logged_at=await _earlier_saves(kube, run_pods, saving.log) if saving.log and stop.job else [],
+            logged_at=saving.earlier_saves or [],
             max_loss=None if saving.max_loss == "any" else saving.max_loss,
             late=LATE,
             lifetime=3 * stop.timeout + 600,

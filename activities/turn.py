@@ -123,7 +123,8 @@ def _leave(ledger: Ledger, op: Operation) -> None:
 @step("Record the outcome, and free the turn", fenced=False)
 async def end(ctx: Context) -> None:
     op, result = ctx.op, ctx.op.result
-    result.finished_at, result.summary = now(), result.summary or result.story()
+    story = result.story() if result.lost_work or not result.summary else ""
+    result.finished_at, result.summary = now(), "; ".join(filter(None, [story, result.summary]))
     entry = Entry(
         by=op.request.by,
         workflow_id=op.ticket.workflow_id,

@@ -70,7 +70,7 @@ class Job:
 
     async def create(self) -> None:
         samples = self.bench.samples
-        job = samples.rayjob(self.name, workers=0, RAY_DEDUP_LOGS="0", **self.case.env)
+        job = samples.rayjob(self.name, 0, False, None, RAY_DEDUP_LOGS="0", **self.case.env)
         job["spec"] |= {"entrypoint": self.case.command, "shutdownAfterJobFinishes": True, "submissionMode": "HTTPMode"}
         pod = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
         container = pod["containers"][0]

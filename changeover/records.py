@@ -74,6 +74,8 @@ class Saving(Data):
     waited_in_vain: bool = False
     logged_at: datetime | None = None
     """When a pod last logged a save, by its node's clock."""
+    earlier_saves: list[float] | None = None
+    """When a Ray job logged its last saves before the suspend, in seconds since the epoch."""
     pods: int = 0
     """How many pods were running when the kubelet was about to signal them."""
 
@@ -247,7 +249,7 @@ class Operation(Data):
 
     def record_saved(self, saved: list[Saved]) -> None:
         self.stopped.saved = saved
-        if any(job.forced for job in saved):
+        if self.result.lost_work:
             self.result.outcome = "forced"
 
     def query(self, pin: Pin) -> Query:

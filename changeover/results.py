@@ -98,6 +98,10 @@ class Result(Data):
     started: Started | None = None
     rolled: Rolled | None = None
 
+    @property
+    def lost_work(self) -> bool:
+        return bool(self.stopped and any(saved.forced for saved in self.stopped.saved))
+
     def story(self) -> str:
         """One sentence on what happened."""
         parts = []

@@ -153,7 +153,7 @@ class Checkpoint:
 
     def survey(self) -> Facts:
         if time.time() > self.expires:
-            raise SystemExit
+            raise SystemExit("nobody told the agent to go")  # a worker that still needs it starts it again
         for name, job in list(self.jobs.items()):
             try:
                 self.states[name] = {k: round(v, 1) if type(v) is float else v for k, v in job.survey().items()}

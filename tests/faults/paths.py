@@ -17,11 +17,11 @@ PATHS = {}
 """Name: a function that sets the scene, and returns the target and the function that acts on it."""
 
 
-def _cycle(kind, models, queue=None, drift=False, **fields):
+def _cycle(kind, models, queue=None, drift=False, every=None, **fields):
     async def prepare(env):
         if queue:
             await env.add_queue(gpus=2)
-        target = await env.add_kind(kind, **({"queue": queue} if queue else {}))
+        target = await env.add_kind(kind, **({"queue": queue} if queue else {"SAVE_EVERY": every} if every else {}))
         if kind == "raycluster":
             await (await env.ray(target)).submit("job", "python /programs/train.py")
         if drift:
@@ -40,6 +40,8 @@ for _kind in ("rayjob", "trainjob"):
     for _models in ([Suspend], [Suspend, Resume]):
         PATHS[f"{_models[-1].action} {_kind} under kueue"] = _cycle(_kind, _models, "team", _kind == "trainjob")
 PATHS["suspend rayjob with a command"] = _cycle("rayjob", [Suspend], checkpoint_command="exit 0")
+for _kind, _line in (("rayjob", "saved step"), ("jobset", "checkpoint saved")):
+    PATHS[f"suspend {_kind} after its checkpoint"] = _cycle(_kind, [Suspend], every="3", checkpoint_log=_line)
 PATHS["adopt"] = _cycle("trainjob", [Suspend, Resume], drift=True, adopt_runtime=True)
 PATHS["rollout"] = _cycle("rayservice", [Rollout], patch=version("v2"), probe="/")
 PATHS["rollout that fails"] = _cycle("rayservice", [Rollout], patch=version("broken"), probe="/")
@@ -161,6 +163,7 @@ async def walk(env, path, before_acting=None):
     spec = re.sub(r'restartedAt": "[^"]+', "", json.dumps(s.target["spec"], sort_keys=True))
     return {
         "outcome": last.outcome,
+        "unwatched": "they went while no worker was watching" in last.summary,
         "state": kind_of(target).state(s),
         "spec": spec.replace(env.ns, "NAMESPACE"),
         "marked": bool(annotation(s.target, names.SUSPENDED)),

@@ -58,6 +58,10 @@ async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, 
             state, seen = await run(servers, path, fault)
         # A write that only follows a conflict, or the operator's lateness, does not happen in every run.
         struck.append(any(write["fault"] for write in seen))
+        if state["unwatched"] and fault.action.startswith("kill"):
+            # A pod's exit status goes with it, so a worker that comes too late must say that it does not know.
+            assert state["outcome"] in ("forced", clean["outcome"])
+            state |= {"outcome": clean["outcome"], "unwatched": False}
         return {key: (clean[key], value) for key, value in state.items() if value != clean[key]}
 
     results = await asyncio.gather(*map(differs, chosen), return_exceptions=True)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
-from changeover import Fleet, Refused, Resume, Suspend, names
+from changeover import Fleet, Refused, Restart, Resume, Suspend, names
 from changeover.objects import finalizers, flagged, uid
 from tests.harness import eventually
 from tests.scenarios.test_guard import guarded
@@ -59,6 +59,11 @@ async def test_how_a_pod_ends_is_told_apart_and_its_log_is_kept(env, variables, 
     assert says in ran.json["summary"]
     log = (await env.cli("logs", target)).out
     assert log.count("training") == 2 and (outcome == "cut" or variables.get("LAST_WORDS", "stopping") in log)
+
+
+async def test_a_restart_that_lost_work_runs_again_and_is_still_forced(env):
+    result = await env.do(Restart, await add_jobset(env, EXIT_STATUS="143"))
+    assert result.outcome == "forced" and re.search("did not handle the signal.*running on 2 pods", result.summary)
 
 
 @pytest.mark.parametrize("words", [["--max-loss", "any"], ["--no-checkpoint"]])
