@@ -3,17 +3,16 @@
 import time
 
 from changeover import names
-from changeover.activities import helper
-from changeover.activities.kube import ApiError
-from changeover.activities.ray import Ray, RayError
 from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context
-from changeover.activities.view import View
-from changeover.errors import Failed
+from changeover.api.errors import Failed
 from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kube.client import ApiError
+from changeover.kube.view import View
 from changeover.objects import Obj, condition, dig, label, name
 from changeover.plans import serve
 from changeover.plans.guard import guarded
+from changeover.ray.dashboard import Ray, RayError
 from changeover.records import Pin
 from changeover.redaction import redact
 from changeover.words import some
@@ -97,7 +96,7 @@ class Candidate:
             if time.monotonic() - self._reached > UNDEPLOYED_SECONDS:
                 await self.deploy(config)
             return "waiting for KubeRay to deploy the applications"
-        old = await helper.reach(self.ctx, self.roll.old) if serve.autoscaled(status) else None
+        old = await self.ctx.reach(self.roll.old) if serve.autoscaled(status) else None
         targets = serve.warm_targets(await old.serve() if old else {}, status)
         low = any(serve.least(status, key) < wanted for key, wanted in targets.items())
         if names.GATE not in status["applications"] or (low and time.monotonic() - self._deployed > 5):

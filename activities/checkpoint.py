@@ -5,19 +5,20 @@ import math
 from contextlib import suppress
 from datetime import timedelta
 
-from changeover.activities import helper, holds, logs
-from changeover.activities.kube import ApiError
+from changeover.activities import logs
 from changeover.activities.prepare import run_command
-from changeover.activities.ray import ENDED, Ray
-from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context, step
-from changeover.activities.survey import POLL_SECONDS, Survey
-from changeover.activities.view import View
+from changeover.api.results import Saved
 from changeover.kinds import pods, ray
+from changeover.kube.client import ApiError, in_batches
+from changeover.kube.snapshot import Gone
+from changeover.kube.view import View
 from changeover.objects import Obj, age, dig, now, uid
 from changeover.plans import endings, suspend
 from changeover.plans.work import Work, why_unresumable
-from changeover.results import Saved
+from changeover.ray import agent
+from changeover.ray.dashboard import ENDED, Ray
+from changeover.ray.survey import POLL_SECONDS, Survey
 from changeover.words import span
 
 BACKSTOP_MARGIN = 10
@@ -92,7 +93,7 @@ class _Notice:
         if "error" in report:
             self.in_sight = False
             self.ctx.op.note(f"our agent failed ({report['error']})")
-            jobs = await helper.user_jobs(survey.agent.ray, self.stop.job)
+            jobs = await agent.user_jobs(survey.agent.ray, self.stop.job)
             return f"our agent failed; {span(self.left)} left" if any(j["status"] not in ENDED for j in jobs) else None
         if "stopping" in report:
             self.in_sight = True
@@ -139,7 +140,7 @@ async def set_backstop(ctx: Context) -> None:
     while True:
         try:
             listed = await ctx.pods(stop.pods)
-            await holds.in_batches(limit(p) for p in listed if dig(p, "status", "startTime") and not pods.ended(p))
+            await in_batches(limit(p) for p in listed if dig(p, "status", "startTime") and not pods.ended(p))
             return
         except ApiError as error:
             if not error.transient or now() > stop.deadline:

@@ -5,21 +5,20 @@ import math
 from contextlib import suppress
 from datetime import datetime, timedelta
 
-from changeover.activities import helper
 from changeover.activities.checkpoint import set_backstop
-from changeover.activities.helper import Helper
-from changeover.activities.kube import ApiError, Call
-from changeover.activities.ray import Ray, ask_serve
-from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context, step
-from changeover.activities.view import Reader, View
-from changeover.errors import Failed
+from changeover.api.errors import Failed
+from changeover.api.requests import Suspend
+from changeover.api.results import Drained
 from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kube.client import ApiError, Call
+from changeover.kube.snapshot import Gone
+from changeover.kube.view import Reader, View
 from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
 from changeover.plans.rollout import KUBE_PROXY
+from changeover.ray.agent import Helper
+from changeover.ray.dashboard import Ray, ask_serve
 from changeover.records import Operation, Pin
-from changeover.requests import Suspend
-from changeover.results import Drained
 from changeover.words import count, some, span
 
 QUIET_SECONDS = 0.5
@@ -53,7 +52,7 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Pin,
 
 
 async def open_by_hand(ctx: Context, service: Obj) -> None:
-    if ctx.op.roll.new and (cluster := await helper.reach(ctx, ctx.op.roll.new)):
+    if ctx.op.roll.new and (cluster := await ctx.reach(ctx.op.roll.new)):
         await cluster.open_gate(service["spec"])
 
 
@@ -89,7 +88,7 @@ async def await_endpoints(ctx: Context) -> None:
 async def start_helper(ctx: Context, cluster: Pin) -> None:
     """It takes seconds to start, which may as well pass before the switch. The drain makes up for a failure."""
     with suppress(ApiError):
-        if found := await helper.reach(ctx, cluster):
+        if found := await ctx.reach(cluster):
             await _start(ctx, found)
 
 
@@ -145,7 +144,7 @@ class _Drain:
             self.ctx.op.result.outcome = "forced"
 
     async def quiet(self, view: View) -> str | None:
-        listed = [pod for pod in await helper.cluster_pods(self.ctx, self.cluster, view) if not pods.ended(pod)]
+        listed = [pod for pod in await self.ctx.cluster_pods(self.cluster, view) if not pods.ended(pod)]
         if not listed:
             return None
         try:

@@ -1,13 +1,13 @@
 """Finding a fleet's objects."""
 
-from changeover.activities.kube import ApiError, Kube
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import LARGEST_FLEET, Fleet
+from changeover.api.results import Member
 from changeover.kinds import KINDS, Snapshot, kind_of, kueue
 from changeover.kinds.base import suspended_by_us
+from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, Query, deleting, flagged, namespace, ref, uid
 from changeover.plans.checks import owner
-from changeover.requests import LARGEST_FLEET, Fleet
-from changeover.results import Member
 
 
 async def targets(kube: Kube, kinds: list[str], namespaces: list[str], selector: str = "") -> list[Obj]:

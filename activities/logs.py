@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import helper, secrets
-from changeover.activities.kube import ApiError
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context
+from changeover.kube import secrets
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone
 from changeover.objects import Obj
+from changeover.ray import agent
+from changeover.ray.dashboard import Ray
 from changeover.redaction import redact
 
 LINES = 200
@@ -31,8 +32,8 @@ async def save_driver_logs(ctx: Context, cluster: Ray | None = None) -> None:
         return
     try:
         async with asyncio.timeout(3):
-            if cluster := cluster or await helper.reach(ctx, stop.cluster):
-                jobs = [stop.job] if stop.job else [j["submission_id"] for j in await helper.user_jobs(cluster, None)]
+            if cluster := cluster or await ctx.reach(stop.cluster):
+                jobs = [stop.job] if stop.job else [j["submission_id"] for j in await agent.user_jobs(cluster, None)]
                 lost = {saved.job for saved in ctx.op.stopped.saved if saved.forced}
                 wanted = sorted(filter(None, reversed(jobs)), key=lambda job: job not in lost)[:MOST_LOGS]
                 await keep(ctx, {job: await cluster.tail(job, LINES) for job in wanted})

@@ -5,19 +5,19 @@ import json
 from datetime import datetime
 
 from changeover import manifests
-from changeover.activities import secrets
-from changeover.activities.kube import ApiError, Kube
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import snapshot
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, Suspend
 from changeover.kinds import Snapshot, ray
+from changeover.kube import secrets
+from changeover.kube.client import ApiError, Kube
+from changeover.kube.snapshot import snapshot
 from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
 from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
 from changeover.plans.suspend import plan_suspend
+from changeover.ray.dashboard import Ray
 from changeover.records import Plan
-from changeover.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, Suspend
 
 # Routers whose objects we do not read: if one is installed, we cannot tell what points at a Service.
 _OTHER_ROUTERS = (

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Self
 
-from changeover.activities import logs, pod_logs
-from changeover.activities.kube import ApiError
-from changeover.activities.snapshot import Gone
+from changeover.activities import logs
 from changeover.activities.step import Context
+from changeover.api.results import Saved
 from changeover.kinds import pods
+from changeover.kube import pod_logs
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone
 from changeover.objects import Obj, Query, deleting, dig, label, name, uid
 from changeover.plans import containers, endings
 from changeover.plans.endings import Ending
-from changeover.results import Saved
 from changeover.words import count, span
 
 PAST_GRACE = 15.0

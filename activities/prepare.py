@@ -3,18 +3,21 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import helper, holds, logs, pod_logs, secrets
-from changeover.activities.kube import ApiError
-from changeover.activities.ray import ENDED, Ray
+from changeover.activities import logs
 from changeover.activities.step import Context, step
-from changeover.activities.survey import POLL_SECONDS, Survey
-from changeover.activities.view import View
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
 from changeover.kinds import pods
+from changeover.kube import pod_logs, secrets
+from changeover.kube.client import ApiError
+from changeover.kube.view import View
+from changeover.lock.sweep import let_go
 from changeover.objects import Obj, dig
 from changeover.plans import suspend
 from changeover.plans import work as plans
 from changeover.plans.work import Work
+from changeover.ray import agent
+from changeover.ray.dashboard import ENDED, Ray
+from changeover.ray.survey import POLL_SECONDS, Survey
 from changeover.words import span
 
 
@@ -22,7 +25,7 @@ async def _survey(ctx: Context) -> tuple[Survey, list[Obj]]:
     """The agent, and the run's pods."""
     op, stop = ctx.op, ctx.op.stop
     assert stop.cluster
-    cluster, run_pods = await asyncio.gather(helper.reach(ctx, stop.cluster), ctx.pods(stop.pods))
+    cluster, run_pods = await asyncio.gather(ctx.reach(stop.cluster), ctx.pods(stop.pods))
     if not cluster:
         raise Refused("its head went away meanwhile; ask again")
     return await Survey.start(ctx.kube, cluster, op.id, stop, run_pods), run_pods
@@ -116,7 +119,7 @@ async def run_command(ctx: Context, cluster: Ray, command: str, timeout: float) 
 
 
 def _command_job(ctx: Context) -> str:
-    return f"{helper.PREFIX}command-{ctx.op.id}"
+    return f"{agent.PREFIX}command-{ctx.op.id}"
 
 
 @step("Take back what was prepared")
@@ -124,9 +127,9 @@ async def stand_down(ctx: Context) -> None:
     op, stop = ctx.op, ctx.op.stop
     op.stopped.saved = []
     for pin in stop.holds:
-        await holds.let_go(ctx.kube, op.query(pin), pin.uid)
+        await let_go(ctx.kube, op.query(pin), pin.uid)
     if stop.cluster and stop.notice == "jobs":
-        await helper.dismiss(ctx, stop.cluster, "Checkpoint")
+        await ctx.stop_agent(stop.cluster, "Checkpoint")
         with suppress(ApiError):
-            if cluster := await helper.reach(ctx, stop.cluster):
+            if cluster := await ctx.reach(stop.cluster):
                 await cluster.stop(_command_job(ctx))

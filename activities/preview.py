@@ -5,18 +5,18 @@ import uuid
 from contextlib import suppress
 from datetime import datetime
 
-from changeover.activities import pod_logs, secrets
-from changeover.activities.kube import ApiError, Kube
 from changeover.activities.planning import make_plan
-from changeover.activities.ray import Ray
-from changeover.activities.survey import POLL_SECONDS, Survey
+from changeover.api.requests import ObjectRequest
 from changeover.kinds import Snapshot, pods, ray
+from changeover.kube import pod_logs, secrets
+from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj
 from changeover.plans import containers, suspend
 from changeover.plans import work as plans
 from changeover.plans.work import Work
+from changeover.ray.dashboard import Ray
+from changeover.ray.survey import POLL_SECONDS, Survey
 from changeover.records import Plan, Stop
-from changeover.requests import ObjectRequest
 
 LISTEN_SECONDS = 3.0
 

@@ -3,14 +3,14 @@
 import asyncio
 from typing import Self
 
-from changeover.activities import secrets
-from changeover.activities.kube import ApiError, Call, Kube
-from changeover.activities.ray import ask_serve
 from changeover.activities.step import Context
-from changeover.errors import Failed
+from changeover.api.errors import Failed
+from changeover.api.requests import Checks
+from changeover.kube import secrets
+from changeover.kube.client import ApiError, Call, Kube
 from changeover.objects import Obj, name
 from changeover.plans import guard
-from changeover.requests import Checks
+from changeover.ray.dashboard import ask_serve
 from changeover.words import some
 
 STRIKES = 3

@@ -2,18 +2,18 @@
 
 import time
 
-from changeover.activities import holds
-from changeover.activities.lease import where
+from changeover.activities import teardown
 from changeover.activities.revive import remove
 from changeover.activities.step import Context, step
-from changeover.activities.view import View
-from changeover.errors import Failed
+from changeover.api.errors import Failed
+from changeover.api.results import Started
 from changeover.kinds import Snapshot, indexes, jobset, kueue, pods, runtime
+from changeover.kube.view import View
+from changeover.lock.lease import where
 from changeover.objects import Patch, deleting, dig, flagged, is_true, label, now, uid
 from changeover.plans.resume import start_patch
 from changeover.plans.suspend import paused
 from changeover.records import Ledger, Mark, Pin
-from changeover.results import Started
 from changeover.words import some, span
 
 QUOTA_SECONDS = 3.0
@@ -33,7 +33,7 @@ async def await_rest(ctx: Context) -> None:
         state = ctx.kind.state(s)
         if state not in ("suspending", "suspended"):
             return None
-        return holds.left_over(s.pods) or (f"waiting for {ctx.kind.operator}" if state == "suspending" else None)
+        return teardown.left_over(s.pods) or (f"waiting for {ctx.kind.operator}" if state == "suspending" else None)
 
     if waiting := await ctx.until(rested, ctx.left(_timeout(ctx))):
         raise Failed(f"still {waiting} after {span(_timeout(ctx))}")

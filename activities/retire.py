@@ -5,16 +5,16 @@ from contextlib import suppress
 from datetime import datetime
 
 from changeover import names
-from changeover.activities import helper, holds
+from changeover.activities import teardown
 from changeover.activities.drain import open_by_hand, services, start_helper, why_not_moved
-from changeover.activities.kube import ApiError
-from changeover.activities.snapshot import Gone, target_query
 from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
-from changeover.activities.sweep import ungate
-from changeover.activities.view import View
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
 from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone, target_query
+from changeover.kube.view import View
+from changeover.lock.sweep import let_go, ungate
 from changeover.objects import Obj, dig, flagged, label, name, now
 from changeover.plans import serve
 from changeover.plans.guard import guarded
@@ -50,7 +50,7 @@ async def condemn(ctx: Context) -> None:
         if roll.reverted_at and not await _runs_again(ctx, s.target, UNTOUCHED_SECONDS, send=roll.unforeseen):
             roll.reverted_at = None
     for pin in (pin for pin in (roll.old, roll.new) if pin and pin not in doomed):
-        await holds.let_go(ctx.kube, op.query(pin), pin.uid)
+        await let_go(ctx.kube, op.query(pin), pin.uid)
     selectors = [ray.selector(pin.name for pin in doomed)] if doomed else []
     op.plan.stop, op.phase, op.stopped.committed_at = Stop(holds=doomed, pods=selectors), "committed", now()
     await ctx.write_down()
@@ -85,7 +85,7 @@ async def turn_back(ctx: Context) -> None:
     except Gone:
         roll.leaving = None
     if roll.saved and roll.leaving != roll.old:
-        await helper.dismiss(ctx, roll.old, "Drain")
+        await ctx.stop_agent(roll.old, "Drain")
     roll.back, roll.enough, roll.left_at, roll.deadline = True, 1, None, None
     op.result.stopped = None
     await ctx.write_down()
@@ -140,12 +140,12 @@ async def _withdraw(ctx: Context, specs: Specs) -> None:
     if cluster := next((c for c in s.parts if name(c) == rayservice.pending(s.target)), None):
         roll.new = Pin.of(cluster)
         await ctx.write_down()
-        await holds.empty(ctx, [roll.new], [ray.pod_selector(cluster)])
+        await teardown.empty(ctx, [roll.new], [ray.pod_selector(cluster)])
     if has_spec(s.target, specs.frozen) or not has_spec(s.target, specs.before):
         await specs.apply(ctx, specs.frozen)
         await _name_pending(ctx, None)
     if roll.new:
-        await holds.let_go(ctx.kube, op.query(roll.new), roll.new.uid)
+        await let_go(ctx.kube, op.query(roll.new), roll.new.uid)
     await specs.apply(ctx, specs.before)
 
 
@@ -153,7 +153,7 @@ async def _reinstate(ctx: Context, specs: Specs) -> None:
     """After the switch. Named as pending, the old cluster is promoted again in KubeRay's usual way."""
     op, roll = ctx.op, ctx.op.roll
     assert roll.new
-    await holds.hide(ctx, roll.new)
+    await teardown.hide(ctx, roll.new)
     await specs.apply(ctx, specs.before)  # first, or the old cluster would be sent the new Serve config
     await _name_pending(ctx, roll.old.name)
     # A change to the status alone does not wake KubeRay. One to a cluster that it owns does.
@@ -179,7 +179,7 @@ async def _runs_again(ctx: Context, service: Obj, timeout: float, *, send: bool)
         nonlocal send, not_failed_at
         config = serve.config(service["spec"])
         try:
-            if not (cluster := await helper.reach(ctx, ctx.op.roll.old, view)):
+            if not (cluster := await ctx.reach(ctx.op.roll.old, view)):
                 return "it has no head"
             if send:
                 await cluster.deploy(config)

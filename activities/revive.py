@@ -2,10 +2,10 @@
 
 import time
 
-from changeover.activities import holds
 from changeover.activities.step import Context, step
-from changeover.activities.view import View
 from changeover.kinds.base import Revivable, Snapshot
+from changeover.kube.client import in_batches
+from changeover.kube.view import View
 from changeover.objects import deleting, query, ref, uid
 from changeover.records import Pin
 from changeover.words import some
@@ -18,7 +18,7 @@ async def remove(ctx: Context, s: Snapshot, pins: list[Pin]) -> str | None:
     """Deletes these objects, and says which are still there. A Job goes only after its pods."""
     pinned = {pin.uid for pin in pins}
     left = [obj for obj in (*s.parts, *s.workloads) if uid(obj) in pinned]
-    await holds.in_batches(
+    await in_batches(
         ctx.kube.delete(query(obj), uid(obj), propagationPolicy="Foreground" if obj["kind"] == "Job" else "Background")
         for obj in left
         if not deleting(obj)

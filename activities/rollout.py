@@ -3,20 +3,21 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import holds, secrets
+from changeover.activities import teardown
 from changeover.activities.candidate import Candidate
 from changeover.activities.drain import open_by_hand, start_helper
-from changeover.activities.kube import ApiError
+from changeover.activities.locking import announce
 from changeover.activities.planning import wanted_spec
 from changeover.activities.probes import Prober
 from changeover.activities.retire import observed
-from changeover.activities.snapshot import Gone
 from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
-from changeover.activities.turn import announce
-from changeover.activities.view import View
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
 from changeover.kinds import rayservice
+from changeover.kube import secrets
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone
+from changeover.kube.view import View
 from changeover.objects import Obj
 from changeover.plans import serve
 from changeover.redaction import redact
@@ -37,7 +38,7 @@ async def change(ctx: Context) -> None:
         roll.saved = True
         await ctx.write_down()
     if roll.effect == "new cluster":
-        await holds.hide(ctx, roll.old)
+        await teardown.hide(ctx, roll.old)
     if roll.ours and not roll.unforeseen:
         specs = await Specs.load(ctx)
         first = specs.withheld if roll.effect == "new cluster" else specs.after
@@ -56,7 +57,7 @@ async def _expect_no_new_cluster(ctx: Context, service: Obj) -> None:
         roll.effect, roll.final, roll.unforeseen = "new cluster", False, True
         await ctx.write_down()
     if roll.unforeseen:
-        await holds.hide(ctx, roll.old)
+        await teardown.hide(ctx, roll.old)
         raise Failed(
             f"KubeRay began a new cluster for a change that should need none, so {roll.old.name} was not made from "
             "the present rayClusterConfig; change that in the same rollout"
@@ -134,7 +135,7 @@ async def switch(ctx: Context) -> None:
             op.note("KubeRay switched before the gate was shut, so the new cluster got traffic unchecked")
         roll.opened, roll.leaving = True, roll.old
         await ctx.write_down()
-    await holds.hide(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
+    await teardown.hide(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
     if roll.ours:
         specs = await Specs.load(ctx)
         await specs.apply(ctx, specs.after)

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from typing import Self
 
 from changeover import names
-from changeover.activities import secrets
-from changeover.activities.snapshot import Gone, target_query
 from changeover.activities.step import Context
-from changeover.errors import Failed
+from changeover.api.errors import Failed
 from changeover.kinds import rayservice
+from changeover.kube import secrets
+from changeover.kube.snapshot import Gone, target_query
 from changeover.objects import Obj, managers, merge_patch
 from changeover.plans import serve, spelling
 

@@ -12,14 +12,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
 
-from changeover.activities import lease
-from changeover.activities.kube import ApiError, Kube
-from changeover.activities.snapshot import Gone, snapshot, target_query
-from changeover.activities.view import Check, Reader, View
-from changeover.errors import Failed, Refused
-from changeover.kinds import Kind, Snapshot, kind_of
+from changeover.api.errors import Failed, Refused
+from changeover.kinds import Kind, Snapshot, kind_of, pods, ray
+from changeover.kube.client import ApiError, Kube
+from changeover.kube.snapshot import Gone, snapshot, target_query
+from changeover.kube.view import Check, Reader, View
+from changeover.lock import lease
 from changeover.objects import Obj, Query, now, uid
-from changeover.records import Operation
+from changeover.ray.agent import Helper, Task
+from changeover.ray.dashboard import Ray
+from changeover.records import Operation, Pin
 
 log = logging.getLogger(__name__)
 
@@ -53,6 +55,21 @@ class Context:
     async def pods(self, selectors: list[str], reader: Reader | None = None) -> list[Obj]:
         queries = (Query("Pod", self.op.namespace, labels=labels) for labels in selectors)
         return [pod for where in queries for pod in await (reader or self.kube).list(where)]
+
+    async def cluster_pods(self, cluster: Pin, reader: Reader | None = None) -> list[Obj]:
+        return await self.pods([ray.selector([cluster.name])], reader)
+
+    async def reach(self, cluster: Pin, reader: Reader | None = None) -> Ray | None:
+        """The cluster's dashboard. None if it has no running head."""
+        head = ray.head(await self.cluster_pods(cluster, reader), cluster.name)
+        running = head and not pods.ended(head) and head["status"].get("podIP")
+        return await Ray.connect(self.kube, head) if head and running else None
+
+    async def stop_agent(self, cluster: Pin, task: Task) -> None:
+        """If Ray can be reached. An agent that is left behind does no harm, and ends with its cluster."""
+        with suppress(ApiError):
+            if found := await self.reach(cluster):
+                await Helper(found, self.op.id, task).stop()
 
     async def until(self, check: Check, timeout: float = math.inf, poll: float = 5) -> str | None:
         async with View(self.kube) as view:

@@ -5,15 +5,16 @@ import time
 from contextlib import suppress
 
 from changeover import names
-from changeover.activities import holds
-from changeover.activities.kube import ApiError
+from changeover.activities import teardown
 from changeover.activities.logs import save_driver_logs
 from changeover.activities.pod_watch import PodWatch
-from changeover.activities.snapshot import Gone
 from changeover.activities.step import Context, step
-from changeover.activities.view import View
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import Snapshot, kueue
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone
+from changeover.kube.view import View
+from changeover.lock.sweep import let_go
 from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, query, ref, uid
 from changeover.plans.resume import start_patch
 from changeover.records import Mark, Stop
@@ -49,7 +50,7 @@ async def _commit(ctx: Context) -> None:
                 op.phase = "committing"
                 await ctx.write_down()
             seen = {uid(part): part for part in s.parts}
-            await asyncio.gather(*(holds.keep(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
+            await asyncio.gather(*(teardown.keep(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
             if op.stop.holds or not op.stop.flag_last:
                 await _seal(ctx, view, flag=not op.stop.flag_last)
     op.phase, op.stopped.committed_at = "committed", now()
@@ -125,14 +126,14 @@ async def tear_down(ctx: Context) -> None:
         if stop.cluster and not stop.notice:
             await save_driver_logs(ctx)
         if stop.holds:
-            await holds.empty(ctx, stop.holds, stop.pods)
+            await teardown.empty(ctx, stop.holds, stop.pods)
         if stop.flag_last:
             await _flag_at_last(ctx)
         if not stop.holds:
             await _let_the_operator_empty(ctx)
         op.phase, op.stopped.freed_at = "freed", now()
         await ctx.write_down()
-    left = await asyncio.gather(*(holds.let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
+    left = await asyncio.gather(*(let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
     if op.phase == "freed":
         await _settle(ctx, [obj for obj in left if obj and finalizers(obj)])
 
@@ -141,7 +142,7 @@ async def _flag_at_last(ctx: Context) -> None:
     with suppress(Gone):
         async with View(ctx.kube) as view:
             s = await ctx.look(view)
-            await holds.hurry(ctx.kube, [s.target], s.pods)
+            await teardown.hurry(ctx.kube, [s.target], s.pods)
             await _seal(ctx, view)
 
 
@@ -156,9 +157,9 @@ async def _let_the_operator_empty(ctx: Context) -> None:
             ours = (pod for pod in listed if ctx.kind.claims(s, pod) and (flagged(s.target) or deleting(pod)))
             listed = list(ours)
             if stop.flag_last:
-                await holds.hurry(ctx.kube, [s.target], listed)
-            return holds.left_over(listed)
-        return holds.left_over([pod for pod in listed if deleting(pod)])
+                await teardown.hurry(ctx.kube, [s.target], listed)
+            return teardown.left_over(listed)
+        return teardown.left_over([pod for pod in listed if deleting(pod)])
 
     await ctx.until(gone)
 

@@ -17,11 +17,13 @@ from typing import Any
 
 from temporalio.client import Client
 
-from changeover import Changeover, Suspend, kubeconfig, programs
-from changeover.activities.kube import Kube
-from changeover.activities.snapshot import find, snapshot
-from changeover.activities.view import Check, View
+from changeover import Changeover, Suspend
+from changeover.embedded import programs
 from changeover.kinds import Snapshot, kind_of
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
+from changeover.kube.snapshot import find, snapshot
+from changeover.kube.view import Check, View
 from changeover.local.samples import Samples
 from changeover.local.stack import ControlPlane
 from changeover.objects import Obj, Query, query, ref, uid

@@ -12,8 +12,7 @@ import psutil
 
 from benchmarks.bench import Bench, arguments, main
 from changeover import Fleet
-from changeover.activities.holds import in_batches
-from changeover.activities.kube import Call
+from changeover.kube.client import Call, in_batches
 from changeover.objects import Query, query, uid
 
 

@@ -12,12 +12,13 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from benchmarks.bench import COMMAND, Bench, arguments, main
-from changeover import Changeover, programs
-from changeover.activities.snapshot import target_query
-from changeover.activities.view import View
-from changeover.embedded import Home
+from changeover import Changeover
+from changeover.api.requests import REQUESTS
+from changeover.embedded import programs
+from changeover.embedded.home import Home
+from changeover.kube.snapshot import target_query
+from changeover.kube.view import View
 from changeover.objects import Query, deleting, dig, uid
-from changeover.requests import REQUESTS
 
 Interface = Callable[[str, dict[str, str]], Awaitable[object]]
 

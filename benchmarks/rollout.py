@@ -11,8 +11,8 @@ import aiohttp
 from benchmarks.bench import Bench, arguments, main, report
 from benchmarks.clients import ask, clients, lagging
 from changeover import Rollout
-from changeover.activities.view import View
 from changeover.kinds import pods, ray, rayservice
+from changeover.kube.view import View
 from changeover.objects import Obj, Query, dig
 
 TARGET = "rayservice/echo"

@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 from benchmarks.bench import Bench, arguments, main
 from changeover import Restart, Resume, Suspend
-from changeover.activities.ray import Ray
 from changeover.kinds import jobset, ray
 from changeover.objects import Obj, name
+from changeover.ray.dashboard import Ray
 
 EXAMPLES = Path(__file__).parents[1] / "examples/training"
 LOOP = "/examples/pytorch_loop.py /state"

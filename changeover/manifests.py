@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import yaml
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.objects import Obj, dig
 from changeover.words import some
 

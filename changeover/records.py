@@ -9,10 +9,11 @@ from typing import Any, Literal, Self
 
 from pydantic import ConfigDict, ValidationError
 
-from changeover import names, requests
-from changeover.errors import Refused
+from changeover import names
+from changeover.api import requests
+from changeover.api.errors import Refused
+from changeover.api.results import Data, Result, Saved, Stopped
 from changeover.objects import Obj, Patch, Query, annotation, name, now, uid
-from changeover.results import Data, Result, Saved, Stopped
 
 EXPIRY = timedelta(seconds=60)
 

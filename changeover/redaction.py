@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from changeover import manifests
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.objects import walk
 
 _PRIVATE = (

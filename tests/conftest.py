@@ -15,7 +15,7 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from changeover import programs
+from changeover.embedded import programs
 from changeover.local.samples import Samples
 from changeover.local.stack import ControlPlane
 from tests.harness import Servers, environment

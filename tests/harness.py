@@ -16,17 +16,18 @@ from typing import NamedTuple
 import yaml
 from temporalio.client import Client
 
-from changeover import Changeover, kubeconfig, names, permissions
-from changeover.activities import lease
-from changeover.activities import secrets as stored
-from changeover.activities.kube import ApiError, Call, Kube
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import find, snapshot, target_query
+from changeover import Changeover, names, permissions
 from changeover.kinds import jobset, kind_of, pods, ray
+from changeover.kube import kubeconfig
+from changeover.kube import secrets as stored
+from changeover.kube.client import ApiError, Call, Kube
+from changeover.kube.snapshot import find, snapshot, target_query
 from changeover.local import load
 from changeover.local.samples import Samples
 from changeover.local.standins import DOWN
+from changeover.lock import lease
 from changeover.objects import Query, deleting, finalizers, label, query, ref, uid
+from changeover.ray.dashboard import Ray
 from changeover.records import EXPIRY
 from tests import worker
 

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import aiohttp
 
-from changeover import programs
-from changeover.activities.kube import ApiError, Reply
-from changeover.activities.ray import Ray
+from changeover.embedded import programs
+from changeover.kube.client import ApiError, Reply
 from changeover.local import workloads
+from changeover.ray.dashboard import Ray
 from tests.harness import BIN, eventually
 
 RAY_BIN = Path(os.environ.get("CHANGEOVER_TEST_RAY", BIN))

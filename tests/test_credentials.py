@@ -11,13 +11,14 @@ import pytest
 from aiohttp import test_utils, web
 from yarl import URL
 
-from changeover import Refused, exec_plugin, kubeconfig
-from changeover.activities.kube import ApiError, Call, Kube
-from changeover.activities.login import log_in
-from changeover.activities.proxy import proxy_for
-from changeover.activities.ray import Ray
+from changeover import Refused
 from changeover.kinds import ray
+from changeover.kube import exec_plugin, kubeconfig
+from changeover.kube.client import ApiError, Call, Kube
+from changeover.kube.login import log_in
+from changeover.kube.proxy import proxy_for
 from changeover.objects import Query, label
+from changeover.ray.dashboard import Ray
 from tests.harness import BIN, eventually
 from tests.kubeconfigs import Files
 

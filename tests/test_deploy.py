@@ -11,8 +11,9 @@ import pytest
 import yaml
 from prometheus_client import generate_latest
 
-from changeover import permissions, programs
-from changeover.activities.kube import Call
+from changeover import permissions
+from changeover.embedded import programs
+from changeover.kube.client import Call
 from tests.harness import run
 
 pytestmark = pytest.mark.local_only
@@ -74,7 +75,7 @@ async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_st
 async def test_the_alerts_name_only_metrics_that_exist():
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
-    import_module("changeover.activities.metrics")
+    import_module("changeover.metrics")
     assert len(used) == 4
     assert used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
 

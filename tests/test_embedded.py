@@ -15,9 +15,10 @@ import psutil
 import pytest
 from temporalio.client import Client
 
-from changeover import kubeconfig, programs, seclusion
-from changeover.activities.kube import Call
-from changeover.embedded import Home
+from changeover.embedded import private_network, programs
+from changeover.embedded.home import Home
+from changeover.kube import kubeconfig
+from changeover.kube.client import Call
 from changeover.objects import flagged
 from tests.harness import BIN, eventually, run
 from tests.kubeconfigs import Files
@@ -119,7 +120,7 @@ async def test_only_the_owners_own_requests_reach_a_secluded_server(tmp_path, ca
         server = [sys.executable, "-u", "-m", "http.server", "-b", "127.0.0.1", "-d", str(tmp_path), str(port)]
         owner = os.getuid() + (caller == "another user")
         host = f"{'example.com' if caller == 'a web page' else '127.0.0.1'}:{port}"
-        async with programs.running(seclusion.command(owner, [listener], server), log, sockets=[listener]):
+        async with programs.running(private_network.command(owner, [listener], server), log, sockets=[listener]):
             await eventually(lambda: "Serving HTTP" in log.read_text())
             with suppress(aiohttp.ClientError):
                 async with aiohttp.request("GET", f"http://127.0.0.1:{port}/", headers={"Host": host}):
@@ -134,9 +135,9 @@ async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has
 
     refused = await run(*command, env=env.variables | embedded.variables)
 
-    assert refused.status == 1 and f"{seclusion.SOLE_USER}=1" in refused.err
+    assert refused.status == 1 and f"{private_network.SOLE_USER}=1" in refused.err
     assert not flagged(await env.get(target))
-    assert (await run(*command, env=env.variables | embedded.variables | {seclusion.SOLE_USER: "1"})).status == 0
+    assert (await run(*command, env=env.variables | embedded.variables | {private_network.SOLE_USER: "1"})).status == 0
     assert await env.none("Pod")
 
 

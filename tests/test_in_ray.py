@@ -10,10 +10,10 @@ from pathlib import Path
 import pytest
 import pytest_asyncio
 
-from changeover import programs
-from changeover.activities.helper import Helper
-from changeover.activities.survey import Survey
+from changeover.embedded import programs
 from changeover.plans import endings
+from changeover.ray.agent import Helper
+from changeover.ray.survey import Survey
 from changeover.records import Saving, Stop
 from tests.harness import eventually
 from tests.real_ray import real_ray, submit

@@ -5,7 +5,8 @@ import sys
 
 import pytest
 
-from changeover import Changeover, Refused, Suspend, kubeconfig
+from changeover import Changeover, Refused, Suspend
+from changeover.kube import kubeconfig
 from changeover.objects import flagged
 from tests.harness import BIN, run
 

@@ -7,9 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from changeover import Changeover, Failed, Refused, programs
-from changeover.activities.kube import Call
+from changeover import Changeover, Failed, Refused
 from changeover.cli.options import Invocation
+from changeover.embedded import programs
+from changeover.kube.client import Call
 from changeover.objects import flagged
 from tests.harness import run
 from tests.kubeconfigs import PLUGIN, Files
@@ -186,7 +187,7 @@ async def test_a_kubeconfig_that_names_no_cluster_does_not_mean_the_workers(env,
 async def test_a_named_kubeconfig_never_means_the_pods_own_account(env, files, monkeypatch):
     files.raw("account/namespace", "pods-own")
     files.raw("account/ca.crt", "")
-    monkeypatch.setattr("changeover.kubeconfig.ACCOUNT", files.folder / "account")
+    monkeypatch.setattr("changeover.kube.kubeconfig.ACCOUNT", files.folder / "account")
     monkeypatch.setenv("KUBERNETES_SERVICE_HOST", "127.0.0.1")
     monkeypatch.setenv("TEMPORAL_ADDRESS", env.servers.temporal)
     monkeypatch.setenv("KUBECONFIG", "absent")

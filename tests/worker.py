@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from temporalio import activity
 from temporalio.client import Client
 
-from changeover import kubeconfig
-from changeover.activities.kube import ApiError, Kube
+from changeover.kube import kubeconfig
+from changeover.kube.client import ApiError, Kube
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
 

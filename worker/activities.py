@@ -9,15 +9,16 @@ from typing import Any
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
-from changeover import schedules
-from changeover.activities import fleet, metrics
-from changeover.activities.kube import Kube
-from changeover.activities.lease import Overtaken
+from changeover import metrics
+from changeover.activities import fleet
 from changeover.activities.step import STEPS, Step, perform
-from changeover.errors import Failed, Refused
+from changeover.api import schedules
+from changeover.api.errors import Failed, Refused
+from changeover.api.requests import Fleet
+from changeover.kube.client import Kube
+from changeover.lock.lease import Overtaken
 from changeover.objects import now
 from changeover.records import Operation
-from changeover.requests import Fleet
 from changeover.workflows.fleet import SELECT, SUPERSEDED
 
 log = logging.getLogger(__name__)

@@ -1,4 +1,4 @@
-"""The background process behind `changeover.embedded`: a Temporal server on a file, and a worker."""
+"""The background process behind `changeover.embedded.home`: a Temporal server on a file, and a worker."""
 
 import asyncio
 import os
@@ -10,10 +10,11 @@ from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
 from temporalio.client import Client
 
-from changeover import kubeconfig, names, programs, seclusion
-from changeover.activities import login
-from changeover.embedded import Home
-from changeover.errors import Refused
+from changeover import names
+from changeover.api.errors import Refused
+from changeover.embedded import private_network, programs
+from changeover.embedded.home import Home
+from changeover.kube import kubeconfig, login
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
 
@@ -26,7 +27,7 @@ class Plugin(ChangeoverPlugin):
 
 async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_seconds: float) -> None:
     asyncio.get_running_loop().call_soon(login.load_library)  # while the server starts
-    secluded = os.environ.get(seclusion.SOLE_USER) != "1"
+    secluded = os.environ.get(private_network.SOLE_USER) != "1"
     async with programs.temporal_server(temporal, home.path, secluded=secluded) as server:
         client = await Client.connect(server.address)
         plugin = Plugin(cluster=cluster, guard_cap=None)

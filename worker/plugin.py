@@ -7,8 +7,8 @@ from functools import partial
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
 
-from changeover import kubeconfig
-from changeover.activities.kube import Kube
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
 from changeover.worker.activities import activities
 from changeover.worker.watchman import Watchman
 from changeover.workflows import fleet, operations, recover

@@ -4,17 +4,17 @@ import asyncio
 import uuid
 from collections.abc import Callable
 
-from changeover.activities import lease
-from changeover.activities.kube import Kube
 from changeover.activities.step import Step, perform
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.results import Result
+from changeover.kube.client import Kube
+from changeover.lock import lease
 from changeover.objects import Query, now, query
 from changeover.records import EXPIRY, Ledger, Operation, Ticket
-from changeover.results import Result
 from changeover.words import span
 from changeover.workflows.recover import recover
+from changeover.workflows.runner import Turn
 from changeover.workflows.sequences import undo
-from changeover.workflows.turn import Turn
 
 Say = Callable[[str], None]
 

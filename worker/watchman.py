@@ -14,16 +14,16 @@ from temporalio.common import WorkflowIDReusePolicy
 from temporalio.exceptions import WorkflowAlreadyStartedError
 from temporalio.service import RPCError, RPCStatusCode
 
-from changeover import names
-from changeover.activities import lease, metrics, sweep
-from changeover.activities.kube import Kube
-from changeover.activities.view import View
-from changeover.errors import Refused
+from changeover import metrics, names
+from changeover.api.errors import Refused
+from changeover.api.requests import Guard
 from changeover.kinds import Snapshot, kind_of, ray
+from changeover.kube.client import Kube
+from changeover.kube.view import View
+from changeover.lock import lease, sweep
 from changeover.objects import Obj, Query, controller, deleting, finalizers, namespace, now, query, ref, uid
 from changeover.plans.guard import GUARDED
 from changeover.records import Ledger, Ticket
-from changeover.requests import Guard
 
 log = logging.getLogger(__name__)
 

@@ -5,8 +5,8 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
-from changeover.requests import ObjectRequest
-from changeover.results import Result
+from changeover.api.requests import ObjectRequest
+from changeover.api.results import Result
 
 
 async def run_child(request: ObjectRequest, **options: Any) -> Result:

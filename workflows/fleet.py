@@ -9,8 +9,8 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
-from changeover import requests
-from changeover.results import FleetResult, Member
+from changeover.api import requests
+from changeover.api.results import FleetResult, Member
 from changeover.workflows.child import run_child, why
 from changeover.workflows.temporal import parse
 

@@ -4,10 +4,10 @@ from typing import Any
 
 from temporalio import workflow
 
-from changeover import requests
+from changeover.api import requests
 from changeover.workflows import sequences
+from changeover.workflows.runner import Turn
 from changeover.workflows.temporal import operate
-from changeover.workflows.turn import Turn
 
 
 @workflow.defn(name="Suspend", sandboxed=False)

@@ -6,11 +6,11 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
-from changeover.activities.turn import take_over
+from changeover.activities.locking import take_over
 from changeover.records import Operation
 from changeover.workflows import sequences
+from changeover.workflows.runner import Cancelled, Turn
 from changeover.workflows.temporal import InTemporal, ticket
-from changeover.workflows.turn import Cancelled, Turn
 
 
 async def recover(turn: Turn) -> None:

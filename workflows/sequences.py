@@ -3,9 +3,9 @@
 from collections.abc import Callable
 
 from changeover.activities import checkpoint, drain, prepare, resume, retire, revive, rollout, suspend
-from changeover.activities import turn as turns
-from changeover.requests import Rollout
-from changeover.workflows.turn import Turn
+from changeover.activities import locking as turns
+from changeover.api.requests import Rollout
+from changeover.workflows.runner import Turn
 
 
 async def stop(turn: Turn) -> None:

@@ -12,15 +12,15 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from changeover.activities import turn as steps
-from changeover.activities.lease import Overtaken
+from changeover.activities import locking as steps
 from changeover.activities.step import Step
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
+from changeover.api.requests import Model, ObjectRequest
+from changeover.api.results import Result
+from changeover.lock.lease import Overtaken
 from changeover.records import Operation, Ticket
-from changeover.requests import Model, ObjectRequest
-from changeover.results import Result
+from changeover.workflows.runner import Sequence, Turn
 from changeover.workflows.sequences import undo
-from changeover.workflows.turn import Sequence, Turn
 
 HEARTBEAT = timedelta(seconds=6)
 RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))

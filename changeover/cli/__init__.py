@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from changeover.errors import Refused, Unsuccessful
+from changeover.api.errors import Refused, Unsuccessful
 
 # Command: its module, and its line in --help.
 _COMMANDS = {

@@ -5,18 +5,17 @@ from contextlib import suppress
 import click
 
 from changeover import names, permissions
-from changeover.activities import lease
 from changeover.activities.fleet import targets
-from changeover.activities.holds import in_batches
-from changeover.activities.kube import ApiError, Call, Kube
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import snapshot
-from changeover.activities.sweep import guard_is_done
+from changeover.api.errors import Refused
 from changeover.cli.options import Invocation, command
-from changeover.errors import Refused
 from changeover.kinds import Snapshot, pods, ray
+from changeover.kube.client import ApiError, Call, Kube, in_batches
+from changeover.kube.snapshot import snapshot
+from changeover.lock import lease
+from changeover.lock.sweep import guard_is_done
 from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
 from changeover.plans.findings import Finding, findings
+from changeover.ray.dashboard import Ray
 from changeover.records import Ledger
 
 # Operator: its API group, and how the image of its Deployment ends.

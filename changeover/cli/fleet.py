@@ -12,13 +12,13 @@ from rich.live import Live
 from rich.text import Text
 from temporalio.service import RPCError
 
+from changeover.api.client import Handle
+from changeover.api.errors import Refused
+from changeover.api.requests import Fleet
+from changeover.api.results import FleetResult, Member
 from changeover.cli import show
 from changeover.cli.options import Invocation
-from changeover.client import Handle
-from changeover.errors import Refused
 from changeover.objects import now
-from changeover.requests import Fleet
-from changeover.results import FleetResult, Member
 from changeover.words import count
 
 _FIRST = ("failed", "refused", "forced", "running")
@@ -50,9 +50,9 @@ async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wa
 
 async def _plan(call: Invocation, request: Fleet) -> list[Member]:
     from changeover.activities.fleet import select
-    from changeover.activities.holds import in_batches
     from changeover.activities.preview import preview
-    from changeover.activities.snapshot import find
+    from changeover.kube.client import in_batches
+    from changeover.kube.snapshot import find
 
     async with call.kube() as kube:
 

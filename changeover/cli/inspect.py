@@ -1,11 +1,12 @@
 """status, history and logs. They read Kubernetes, and need no Temporal."""
 
-from changeover.activities import lease, secrets
-from changeover.activities.snapshot import find, snapshot
+from changeover.api.errors import Refused
 from changeover.cli import show
 from changeover.cli.options import OBJECT, Invocation, command, target
-from changeover.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue, pods, runtime
+from changeover.kube import secrets
+from changeover.kube.snapshot import find, snapshot
+from changeover.lock import lease
 from changeover.objects import Obj, flagged, now, ref, uid
 from changeover.plans.findings import findings
 from changeover.plans.suspend import paused

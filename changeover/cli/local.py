@@ -12,7 +12,7 @@ import platformdirs
 from click.shell_completion import get_completion_class
 from filelock import FileLock
 
-from changeover import programs
+from changeover.embedded import programs
 
 
 @click.command()

@@ -4,11 +4,11 @@ from typing import Any
 
 import click
 
+from changeover.api.errors import Refused
+from changeover.api.requests import Fleet, ObjectRequest, Restart, Resume, StartOptions, StopOptions, Suspend
 from changeover.cli import show
 from changeover.cli.options import DRY_RUN, NO_WAIT, Invocation, command, flags, given, target
-from changeover.errors import Refused
 from changeover.objects import now
-from changeover.requests import Fleet, ObjectRequest, Restart, Resume, StartOptions, StopOptions, Suspend
 
 _FLEET_ONLY = [f for f in Fleet.model_fields if f not in {**StopOptions.model_fields, **StartOptions.model_fields}]
 
@@ -20,9 +20,10 @@ async def submit(call: Invocation, request: ObjectRequest, *, dry_run: bool, no_
 
 
 async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) -> None:
-    from changeover.activities import lease, planning
+    from changeover.activities import planning
     from changeover.activities.preview import preview
-    from changeover.activities.snapshot import find
+    from changeover.kube.snapshot import find
+    from changeover.lock import lease
     from changeover.plans.rollout import difference
 
     async with call.kube(request.target) as kube:

@@ -12,15 +12,15 @@ from typing import TYPE_CHECKING, Any, get_args, get_origin
 import click
 from pydantic import BaseModel
 
-from changeover import kubeconfig
+from changeover.api.errors import Failed, Refused, Unsuccessful
+from changeover.api.requests import ObjectRequest, Request
 from changeover.cli import KUBE_OPTIONS
-from changeover.errors import Failed, Refused, Unsuccessful
-from changeover.requests import ObjectRequest, Request
+from changeover.kube import kubeconfig
 from changeover.words import span
 
 if TYPE_CHECKING:
-    from changeover.activities.kube import Kube
-    from changeover.client import Changeover
+    from changeover.api.client import Changeover
+    from changeover.kube.client import Kube
 
 _NOT_FLAGS = {
     "target",
@@ -97,13 +97,13 @@ class Invocation:
         return Request.parse({"namespace": chosen}).namespace
 
     async def client(self) -> "Changeover":
-        from changeover.client import Changeover
+        from changeover.api.client import Changeover
 
         return await Changeover.connect_to(self.cluster)
 
     @asynccontextmanager
     async def kube(self, about: str = "") -> AsyncIterator["Kube"]:
-        from changeover.activities.kube import ApiError, Kube
+        from changeover.kube.client import ApiError, Kube
 
         try:
             async with Kube(kubeconfig.required(self.cluster)) as kube:

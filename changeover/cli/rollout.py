@@ -5,11 +5,11 @@ from typing import Any, BinaryIO
 
 import click
 
+from changeover.api.errors import Failed
+from changeover.api.requests import Rollout
 from changeover.cli import show
 from changeover.cli.operate import submit
 from changeover.cli.options import DRY_RUN, NO_WAIT, OBJECT, Invocation, command, flags, given, target
-from changeover.errors import Failed
-from changeover.requests import Rollout
 
 _FILE = click.Option(["-f", "--filename"], type=click.File("rb"), help="A file that holds the RayService, or -.")
 

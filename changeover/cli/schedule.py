@@ -4,13 +4,13 @@ from typing import Any
 
 import click
 
-from changeover import schedules
+from changeover.api import schedules
+from changeover.api.client import Changeover, connect_configured, task_queue
+from changeover.api.errors import Refused
+from changeover.api.requests import Fleet, Request
+from changeover.api.schedules import Schedule
 from changeover.cli import show
 from changeover.cli.options import Invocation, command, flags, given
-from changeover.client import Changeover, connect_configured, task_queue
-from changeover.errors import Refused
-from changeover.requests import Fleet, Request
-from changeover.schedules import Schedule
 
 schedule = click.Group("schedule")
 _NAME = click.Argument(["name"])

@@ -6,13 +6,13 @@ from contextlib import AsyncExitStack
 
 import click
 
-from changeover import kubeconfig
+from changeover.api.errors import Refused
+from changeover.api.requests import GuardOptions, Request
+from changeover.api.results import Result
 from changeover.cli import show
 from changeover.cli.options import Invocation, command, target
-from changeover.errors import Refused
+from changeover.kube import kubeconfig
 from changeover.objects import uid
-from changeover.requests import GuardOptions, Request
-from changeover.results import Result
 
 _NAMESPACES = click.Option(
     ["--namespaces"],
@@ -48,7 +48,7 @@ def _cap(text: str) -> float:
 async def worker(
     call: Invocation, namespaces: str, guard_cap: str, listen: str | None, cluster_alias: tuple[str, ...]
 ) -> None:
-    from changeover.client import connect_configured, task_queue
+    from changeover.api.client import connect_configured, task_queue
     from changeover.worker import process
     from changeover.worker.plugin import ChangeoverPlugin
 
@@ -90,8 +90,8 @@ async def release(
     namespaces: str,
     guard_cap: str,
 ) -> None:
-    from changeover.activities.snapshot import find
-    from changeover.activities.sweep import sweep
+    from changeover.kube.snapshot import find
+    from changeover.lock.sweep import sweep
     from changeover.worker.release import release as recover
 
     if bool(words) + expired + everything != 1 or (force and not words):

@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING
 
 import click
 
+from changeover.api.errors import Unsuccessful
+from changeover.api.results import FleetResult, Result
 from changeover.cli.options import Invocation
-from changeover.errors import Unsuccessful
-from changeover.results import FleetResult, Result
 from changeover.words import span
 
 if TYPE_CHECKING:
-    from changeover.client import Handle
+    from changeover.api.client import Handle
 
 FORCED = 3
 """The exit status of an operation that ended, but lost work or cut requests."""

@@ -7,7 +7,7 @@ distributed job would wait for the missing one for ever. The only way to run it 
 from typing import Literal, NamedTuple
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds.base import Snapshot
 from changeover.objects import Obj, annotation, dig, is_true, label, ref
 from changeover.words import count, some

@@ -1,6 +1,6 @@
 """Kueue undoes any flip of `spec.suspend` on what it manages. The switch is its Workload's `spec.active`."""
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds.base import Snapshot
 from changeover.objects import (
     Obj,

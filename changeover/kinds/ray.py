@@ -4,7 +4,7 @@ import re
 from abc import abstractmethod
 from collections.abc import Iterable
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import pods
 from changeover.kinds.base import Kind, Snapshot, suspended_by_us
 from changeover.objects import Obj, annotation, deleting, dig, label, name, uid

@@ -1,7 +1,7 @@
 """RayJob. Its status is a state machine, and `Suspending` in it cannot be taken back."""
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import ray
 from changeover.kinds.base import Revivable, Snapshot, State
 from changeover.objects import (

@@ -1,7 +1,7 @@
 """RayService. Suspending it deletes its Services, after which its requests can be drained."""
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import kueue, ray
 from changeover.kinds.base import Snapshot, State
 from changeover.objects import Obj, Query, dig, flagged, is_true, name, namespace, uid

@@ -2,7 +2,7 @@
 
 import copy
 
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
 from changeover.kinds import jobset, runtime
 from changeover.kinds.base import Snapshot
 from changeover.objects import Obj, Patch, Query, deleting, flagged, is_true, name, namespace, uid

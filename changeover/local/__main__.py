@@ -9,8 +9,9 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from changeover import kubeconfig, programs
-from changeover.activities.kube import Kube
+from changeover.embedded import programs
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
 from changeover.local.demo import COMMAND, add_samples
 from changeover.local.stack import local_stack
 from changeover.worker.process import on_signal

@@ -11,16 +11,17 @@ from pathlib import Path
 
 import click
 
-from changeover import kubeconfig, programs
-from changeover.activities.kube import Kube
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import find, snapshot
-from changeover.errors import Failed
+from changeover.api.errors import Failed
+from changeover.embedded import programs
 from changeover.kinds import Snapshot, jobset, kind_of, ray
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
+from changeover.kube.snapshot import find, snapshot
 from changeover.local import load
 from changeover.local.samples import Samples
 from changeover.local.stack import WHAT_IS_REAL, Stack, local_stack
 from changeover.objects import Obj, Query, deleting
+from changeover.ray.dashboard import Ray
 from changeover.words import count
 
 COMMAND = (sys.executable, "-m", "changeover")

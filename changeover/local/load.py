@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 
-from changeover.activities.kube import ApiError, Call, Kube
+from changeover.kube.client import ApiError, Call, Kube
 
 
 async def request(kube: Kube, namespace: str, service: str, stream: int = 0) -> str:

@@ -9,8 +9,9 @@ from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from changeover import kubeconfig, programs
-from changeover.activities.kube import Call, Kube
+from changeover.embedded import programs
+from changeover.kube import kubeconfig
+from changeover.kube.client import Call, Kube
 from changeover.local import standins
 from changeover.objects import Query
 

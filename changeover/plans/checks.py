@@ -1,7 +1,7 @@
 """Refusals that every operation shares."""
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import KINDS, Snapshot, kind_of, kueue
 from changeover.objects import Obj, annotation, controller, deleting, dig, managers, ref
 

@@ -3,10 +3,10 @@
 import re
 from typing import Literal, NamedTuple
 
+from changeover.api.requests import SIGNALS
+from changeover.api.results import Saved
 from changeover.objects import Obj
 from changeover.records import Saving
-from changeover.requests import SIGNALS
-from changeover.results import Saved
 
 LATE = 5.0
 """A stop this long after a checkpoint still counts as just after it. It leaves room for a slow commit."""

@@ -1,10 +1,10 @@
 """What is stuck, or about to be, and the command that mends it. `status` and `doctor` print these."""
 
 from changeover import names
+from changeover.api.results import Data
 from changeover.kinds import Snapshot, kind_of, kueue, pods, rayservice, runtime
 from changeover.objects import Obj, age, deleting, dig, flagged, label, name, namespace, ref
 from changeover.records import Ledger
-from changeover.results import Data
 from changeover.words import some, span
 
 

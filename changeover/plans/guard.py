@@ -3,13 +3,13 @@
 from datetime import datetime, timedelta
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import Checks, Guard, StopOptions
 from changeover.kinds import Snapshot, kind_of, kueue, rayservice
 from changeover.objects import Obj, dig, flagged, label, name
 from changeover.plans.rollout import new_cluster_plan, serving_cluster
 from changeover.plans.suspend import give_notice, leave_to_kubelet, timeout, with_annotations
 from changeover.records import Mark, Pin, Plan, Roll, Stop
-from changeover.requests import Checks, Guard, StopOptions
 
 GUARDED = f"{names.GUARD}=true"
 

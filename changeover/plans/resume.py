@@ -1,14 +1,14 @@
 """Plans the start of a new run."""
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import Restart, Resume
 from changeover.kinds import Snapshot, indexes, jobset, kind_of, kueue, runtime
 from changeover.objects import Obj, Patch, dig, flagged, name, ref
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.plans.revive import plan_revive
 from changeover.plans.suspend import paused, plan_suspend
 from changeover.records import Mark, Plan
-from changeover.requests import Restart, Resume
 from changeover.words import some
 
 

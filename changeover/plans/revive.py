@@ -1,12 +1,12 @@
 """Plans a new run of a job that has failed."""
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import Restart
 from changeover.kinds import Snapshot, kind_of, kueue
 from changeover.kinds.base import Revivable
 from changeover.objects import ref
 from changeover.plans.checks import check_git
 from changeover.records import Pin, Plan
-from changeover.requests import Restart
 from changeover.words import some
 
 

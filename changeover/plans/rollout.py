@@ -7,13 +7,13 @@ from typing import Literal
 import yaml
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import Checks, Rollout
 from changeover.kinds import Snapshot, kind_of, pods, ray, rayservice
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
 from changeover.plans import serve, spelling
 from changeover.plans.checks import check_git, check_target
 from changeover.records import Pin, Plan, Roll
-from changeover.requests import Checks, Rollout
 from changeover.words import count, span
 
 KUBE_PROXY = 5.0

@@ -5,7 +5,7 @@ import json
 from contextlib import suppress
 
 from changeover import manifests, names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.objects import Obj, dig
 
 # An application that can never run. While it is listed KubeRay does not switch, and the others start as usual.

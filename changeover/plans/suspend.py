@@ -1,13 +1,13 @@
 """Plans the end of a run."""
 
 from changeover import names
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import ANNOTATED, Restart, StopOptions, Suspend
 from changeover.kinds import Snapshot, kind_of, kueue, pods, ray
 from changeover.objects import Obj, annotation, deleting, flagged, name
 from changeover.plans import containers, endings
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.records import Plan, Saving, Stop
-from changeover.requests import ANNOTATED, Restart, StopOptions, Suspend
 from changeover.words import count, span
 
 DEFAULT_TIMEOUT = 300.0

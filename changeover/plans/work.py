@@ -6,11 +6,11 @@ import statistics
 from pathlib import PurePosixPath
 from typing import Literal
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.results import Data
 from changeover.kinds import ray
 from changeover.objects import Obj, name
 from changeover.records import Saving, Stop
-from changeover.results import Data
 from changeover.words import count, span
 
 _DATED = re.compile(r"_\d{4}-\d\d-\d\d_\d\d-\d\d-\d\d$")

@@ -10,10 +10,11 @@ import pytest
 from aiohttp import test_utils, web
 from temporalio.client import Client
 
-from changeover import Failed, Refused, Resume, Rollout, Suspend, programs
-from changeover.activities import kube as kube_module
-from changeover.activities.kube import ApiError, Call, Reply
-from changeover.activities.view import View
+from changeover import Failed, Refused, Resume, Rollout, Suspend
+from changeover.embedded import programs
+from changeover.kube import client as kube_module
+from changeover.kube.client import ApiError, Call, Reply
+from changeover.kube.view import View
 from changeover.local.stack import ControlPlane
 from changeover.objects import Query, deleting, query, uid
 from changeover.plans import spelling

@@ -4,8 +4,8 @@ import re
 import pytest
 
 from changeover import names
-from changeover.activities.kube import Call
 from changeover.kinds import ray, rayservice
+from changeover.kube.client import Call
 from changeover.objects import dig, finalizers, flagged, uid
 from changeover.plans import serve
 from tests import worker

@@ -5,8 +5,8 @@ from contextlib import asynccontextmanager
 import pytest
 
 from changeover import Failed, Refused, Rollout, Suspend
-from changeover.activities.kube import ApiError, Call
 from changeover.kinds import ray, rayservice
+from changeover.kube.client import ApiError, Call
 from changeover.local.samples import serve_config
 from changeover.objects import Query, deleting, label, name
 from changeover.plans import serve

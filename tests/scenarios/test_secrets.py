@@ -4,7 +4,8 @@ import json
 import aiohttp
 import pytest
 
-from changeover import Failed, Resume, Rollout, Suspend, programs
+from changeover import Failed, Resume, Rollout, Suspend
+from changeover.embedded import programs
 from tests.harness import BIN, eventually
 from tests.scenarios.test_rollout import version
 

@@ -3,7 +3,8 @@ import json
 import pytest
 import yaml
 
-from changeover import Refused, kubeconfig, manifests
+from changeover import Refused, manifests
+from changeover.kube import kubeconfig
 from changeover.local.samples import Samples
 from changeover.redaction import redact
 

@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from changeover import Fleet, Refused, Rollout, Suspend
+from changeover.api.requests import REQUESTS
 from changeover.objects import merge_patch
-from changeover.requests import REQUESTS
 
 JSON = st.recursive(
     st.booleans() | st.integers() | st.floats() | st.text(max_size=12),

@@ -3,12 +3,12 @@
 import pytest
 
 from changeover import Refused, Suspend
+from changeover.api.results import Result, Saved, Stopped
 from changeover.plans import containers, endings
 from changeover.plans.suspend import with_annotations
 from changeover.plans.work import Storage, Work, cannot_come_in, describe, warnings, why_unresumable
 from changeover.records import Saving
 from changeover.redaction import redact
-from changeover.results import Result, Saved, Stopped
 
 MOUNTS = [{"name": volume, "mountPath": f"/{volume}/"} for volume in ("scratch", "generic", "data")]
 HEAD = {

@@ -3,8 +3,8 @@ import logging
 import sys
 from pathlib import Path
 
-from changeover import kubeconfig
-from changeover.activities.kube import Kube
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
 from changeover.local.standins import kuberay, node, rayservice, training
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World

@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 from aiohttp import web
 
-from changeover.activities.kube import Call
 from changeover.kinds import pods
+from changeover.kube.client import Call
 from changeover.local.standins.world import World, conditions, stamp
 from changeover.objects import Obj, Query, age, deleting, dig, label, name, now, query, uid
 

@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from changeover.activities.kube import ApiError, Kube
+from changeover.kube.client import ApiError, Kube
 from changeover.local.standins import DOWN
 from changeover.objects import (
     RESOURCES,

@@ -12,8 +12,9 @@ import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
 from pydantic import TypeAdapter
 
-from changeover import exec_plugin, identity, programs
-from changeover.kubeconfig import Cluster
+from changeover.embedded import programs
+from changeover.kube import exec_plugin, identity
+from changeover.kube.kubeconfig import Cluster
 
 IDLE_SECONDS = "600"
 

@@ -4,8 +4,8 @@ from itertools import product
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from changeover.requests import KINDS, REQUESTS
-from changeover.results import Result
+from changeover.api.requests import KINDS, REQUESTS
+from changeover.api.results import Result
 
 OPERATIONS = Counter("changeover_operations", "Operations that ended", ["kind", "operation", "outcome"])
 STEP_SECONDS = Histogram(

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import timedelta
 
 from changeover import names
-from changeover.activities.kube import ApiError, Kube
+from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, Query, now, owner_reference
 from changeover.records import EXPIRY, Ledger, Operation
 

@@ -6,7 +6,7 @@ from ipaddress import ip_address, ip_network
 
 from yarl import URL
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 
 
 def proxy_for(server: URL, proxy_url: str = "") -> str | None:

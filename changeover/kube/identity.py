@@ -7,7 +7,7 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from changeover.kubeconfig import Cluster
+from changeover.kube.kubeconfig import Cluster
 
 # Any variable can decide who an exec plugin signs in as. These only differ from one terminal or folder to the next.
 _INCIDENTAL = re.compile(

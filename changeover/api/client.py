@@ -15,14 +15,15 @@ from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
 
-from changeover import kubeconfig, names
-from changeover.errors import Failed, Refused
+from changeover import names
+from changeover.api.errors import Failed, Refused
+from changeover.api.requests import Fleet, ObjectRequest, Request
+from changeover.api.results import FleetResult, Result
+from changeover.kube import kubeconfig
 from changeover.objects import now
-from changeover.requests import Fleet, ObjectRequest, Request
-from changeover.results import FleetResult, Result
 
 if TYPE_CHECKING:
-    from changeover.embedded import Home
+    from changeover.embedded.home import Home
 
 R = TypeVar("R", Result, FleetResult)
 Q = TypeVar("Q", bound=Request)
@@ -102,7 +103,7 @@ class Changeover:
         """As `connect`, for a cluster that has been looked up already."""
         if temporal := await connect_configured():
             return cls(temporal, task_queue=task_queue(), cluster=cluster, ui=_ui(temporal))
-        from changeover.embedded import Home
+        from changeover.embedded.home import Home
 
         cluster = kubeconfig.required(cluster)
         home = Home.of(cluster)
@@ -199,8 +200,8 @@ class Changeover:
 
     async def _check_may_change(self, request: ObjectRequest) -> None:
         """An operation has the rights of whoever started it. To steer it must not lend them to someone else."""
-        from changeover.activities.kube import ApiError, Kube
-        from changeover.activities.snapshot import find
+        from changeover.kube.client import ApiError, Kube
+        from changeover.kube.snapshot import find
 
         try:
             async with Kube(kubeconfig.required(self.cluster)) as kube:
@@ -209,9 +210,9 @@ class Changeover:
             raise Refused(f"{request.target}: {error}") from None
 
     async def _stage(self, request: ObjectRequest) -> ObjectRequest:
-        from changeover.activities import secrets as staging
-        from changeover.activities.kube import ApiError, Kube
-        from changeover.activities.snapshot import find
+        from changeover.kube import secrets as staging
+        from changeover.kube.client import ApiError, Kube
+        from changeover.kube.snapshot import find
 
         if request.staged:
             raise Refused("`staged` cannot go with the fields that it stands in for")

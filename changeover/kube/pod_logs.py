@@ -4,8 +4,8 @@ import asyncio
 import math
 from datetime import datetime
 
-from changeover.activities.kube import ApiError, Kube
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, age, annotation, name, now
 from changeover.plans import containers
 from changeover.plans.work import Work, period

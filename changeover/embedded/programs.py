@@ -15,8 +15,8 @@ from typing import NamedTuple
 import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
 
-from changeover import seclusion
-from changeover.errors import Failed
+from changeover.api.errors import Failed
+from changeover.embedded import private_network
 
 _PACKAGES = {
     "temporal": "temporalio-cli>=1.7",
@@ -170,7 +170,7 @@ async def temporal_server(
         command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
         address, log = f"127.0.0.1:{port}", folder / "temporal.log"
         if secluded:
-            command = seclusion.command(os.getuid(), sockets, command)
+            command = private_network.command(os.getuid(), sockets, command)
 
         async def ready() -> None:
             reader, writer = await asyncio.open_connection("127.0.0.1", port)

@@ -5,16 +5,15 @@ import time
 from collections.abc import Callable
 from typing import Self
 
-from changeover.activities import helper
-from changeover.activities.helper import Helper
-from changeover.activities.kube import ApiError, Kube
-from changeover.activities.pod_logs import logged_saves
-from changeover.activities.ray import Ray
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import pods
+from changeover.kube.client import ApiError, Kube
+from changeover.kube.pod_logs import logged_saves
 from changeover.objects import Obj, controller
 from changeover.plans.endings import LATE
 from changeover.plans.work import Work
+from changeover.ray.agent import Helper, user_jobs
+from changeover.ray.dashboard import Ray
 from changeover.records import Stop
 from changeover.words import span
 
@@ -33,7 +32,7 @@ class Survey:
         cls, kube: Kube, cluster: Ray, operation: str, stop: Stop, run_pods: list[Obj], *, pauses: bool = True
     ) -> Self:
         """Starts the agent if a job is running. With `pauses`, Ray Train waits at its next checkpoint."""
-        jobs, saving = await helper.user_jobs(cluster, stop.job), stop.saving
+        jobs, saving = await user_jobs(cluster, stop.job), stop.saving
         if saving.log and stop.job and saving.earlier_saves is None:
             saving.earlier_saves = await _earlier_saves(kube, run_pods, saving.log)
         agent = Helper(

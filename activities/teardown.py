@@ -1,14 +1,13 @@
 """The two holds that we put on other people's objects, and the teardown that rests on the first."""
 
 import asyncio
-from collections.abc import Awaitable, Iterable
 
 from changeover import names
-from changeover.activities.kube import Kube
 from changeover.activities.step import Context
-from changeover.activities.view import View
 from changeover.kinds import pods, ray
-from changeover.objects import Obj, Query, controller, deleting, finalizers, label, query, uid
+from changeover.kube.client import Kube, in_batches
+from changeover.kube.view import View
+from changeover.objects import Obj, controller, deleting, finalizers, label, query, uid
 from changeover.records import Pin
 from changeover.words import count, some
 
@@ -30,32 +29,6 @@ async def hide(ctx: Context, cluster: Pin) -> None:
     """Without its origin label, a RayService's cluster is never seen by KubeRay's deletion timer."""
     labels = {"metadata": {"labels": {ray.ORIGIN: None, names.HOLD: ctx.op.uid}}}
     await ctx.kube.edit(ctx.op.query(cluster), cluster.uid, lambda obj: labels if label(obj, ray.ORIGIN) else None)
-
-
-async def let_go(kube: Kube, where: Query, pinned: str) -> Obj | None:
-    """Takes every hold of ours off, and returns what is left. A live cluster keeps the guard's finalizer."""
-
-    def change(obj: Obj) -> Obj | None:
-        ours = (names.HOLD, names.GUARD) if deleting(obj) else (names.HOLD,)
-        rest = [finalizer for finalizer in finalizers(obj) if finalizer not in ours]
-        if rest == finalizers(obj) and not label(obj, names.HOLD):
-            return None
-        origin = {ray.ORIGIN: controller(obj)["name"]} if controller(obj).get("kind") == "RayService" else {}
-        return {"metadata": {"finalizers": rest, "labels": {names.HOLD: None, **origin}}}
-
-    return await kube.edit(where, pinned, change)
-
-
-async def in_batches(calls: Iterable[Awaitable[object]], size: int = 16) -> None:
-    limit = asyncio.Semaphore(size)
-
-    async def limited(call: Awaitable[object]) -> None:
-        async with limit:
-            await call
-
-    for outcome in await asyncio.gather(*map(limited, calls), return_exceptions=True):
-        if isinstance(outcome, BaseException):
-            raise outcome
 
 
 async def hurry(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:

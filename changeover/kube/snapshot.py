@@ -1,8 +1,8 @@
 """Reads a target and what belongs to it."""
 
-from changeover.activities.view import Reader
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue
+from changeover.kube.view import Reader
 from changeover.objects import Obj, Query, controller, uid
 
 

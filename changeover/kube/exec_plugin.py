@@ -10,9 +10,9 @@ from contextlib import suppress
 
 from pydantic import BaseModel, Field, ValidationError
 
-from changeover.errors import Refused
-from changeover.kubeconfig import authority_of
-from changeover.kubeconfig_file import Endpoint, Exec
+from changeover.api.errors import Refused
+from changeover.kube.kubeconfig import authority_of
+from changeover.kube.kubeconfig_file import Endpoint, Exec
 from changeover.objects import Obj
 
 UNATTENDED_SECONDS = 60

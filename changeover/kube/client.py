@@ -3,7 +3,7 @@
 import asyncio
 import re
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
 from typing import Any, NamedTuple, Self
@@ -13,10 +13,10 @@ import aiohttp
 from pydantic_core import from_json
 from yarl import URL
 
-from changeover import kubeconfig, names
-from changeover.activities import metrics
-from changeover.activities.login import log_in
-from changeover.errors import Refused
+from changeover import metrics, names
+from changeover.api.errors import Refused
+from changeover.kube import kubeconfig
+from changeover.kube.login import log_in
 from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, ref, uid
 from changeover.redaction import redact
 
@@ -301,6 +301,18 @@ class Kube:
             allow_redirects=False,
             timeout=aiohttp.ClientTimeout(total=call.timeout),
         )
+
+
+async def in_batches(calls: Iterable[Awaitable[object]], size: int = 16) -> None:
+    limit = asyncio.Semaphore(size)
+
+    async def limited(call: Awaitable[object]) -> None:
+        async with limit:
+            await call
+
+    for outcome in await asyncio.gather(*map(limited, calls), return_exceptions=True):
+        if isinstance(outcome, BaseException):
+            raise outcome
 
 
 def _selector(where: Query) -> dict[str, str]:

@@ -19,7 +19,7 @@ from pydantic import (
     model_validator,
 )
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 from changeover.words import some
 
 KINDS = ("rayjob", "raycluster", "rayservice", "trainjob", "jobset")

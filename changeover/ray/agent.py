@@ -7,18 +7,12 @@ changes back when it is stopped.
 import json
 import shlex
 import time
-from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from typing import Literal
 
-from changeover.activities.kube import ApiError
-from changeover.activities.ray import Ray
-from changeover.activities.step import Context
-from changeover.activities.view import Reader
-from changeover.kinds import pods, ray
 from changeover.objects import Obj, dig
-from changeover.records import Pin
+from changeover.ray.dashboard import Ray
 
 Task = Literal["Checkpoint", "Drain"]
 PREFIX = "changeover-"
@@ -33,7 +27,7 @@ _TASKS = {
 
 @cache
 def _source(module: str) -> str:
-    return (files("changeover.activities.in_ray") / f"{module}.py").read_text()
+    return (files("changeover.ray.in_cluster") / f"{module}.py").read_text()
 
 
 class Helper:
@@ -89,24 +83,6 @@ class Helper:
             if line.startswith(_REPORT):
                 return dict(json.loads(line.removeprefix(_REPORT)))
         return {}
-
-
-async def cluster_pods(ctx: Context, cluster: Pin, reader: Reader | None = None) -> list[Obj]:
-    return await ctx.pods([ray.selector([cluster.name])], reader)
-
-
-async def reach(ctx: Context, cluster: Pin, reader: Reader | None = None) -> Ray | None:
-    """None if the cluster has no running head."""
-    head = ray.head(await cluster_pods(ctx, cluster, reader), cluster.name)
-    running = head and not pods.ended(head) and head["status"].get("podIP")
-    return await Ray.connect(ctx.kube, head) if head and running else None
-
-
-async def dismiss(ctx: Context, cluster: Pin, task: Task) -> None:
-    """Stops a helper if Ray can be reached. One that is left behind does no harm, and ends with its cluster."""
-    with suppress(ApiError):
-        if found := await reach(ctx, cluster):
-            await Helper(found, ctx.op.id, task).stop()
 
 
 async def user_jobs(cluster: Ray, only: str | None) -> list[Obj]:

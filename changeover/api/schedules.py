@@ -21,9 +21,9 @@ from temporalio.client import (
 from temporalio.client import Schedule as TemporalSchedule
 from temporalio.service import RPCError, RPCStatusCode
 
-from changeover.errors import Refused
-from changeover.requests import Fleet, Model, Name, StartOptions, StopOptions
-from changeover.results import Data
+from changeover.api.errors import Refused
+from changeover.api.requests import Fleet, Model, Name, StartOptions, StopOptions
+from changeover.api.results import Data
 
 _PREFIX = "changeover/"
 _HALVES: dict[str, type[Model]] = {"suspend": StartOptions, "resume": StopOptions}

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from changeover.results import Result
+    from changeover.api.results import Result
 
 
 class Unsuccessful(Exception):

@@ -3,11 +3,10 @@
 from contextlib import suppress
 
 from changeover import names
-from changeover.activities import holds, lease
-from changeover.activities.kube import ApiError, Kube
-from changeover.activities.ray import Ray
-from changeover.activities.snapshot import snapshot
 from changeover.kinds import Snapshot, kind_of, ray, rayservice
+from changeover.kube.client import ApiError, Kube
+from changeover.kube.snapshot import snapshot
+from changeover.lock import lease
 from changeover.objects import (
     Obj,
     Query,
@@ -23,6 +22,21 @@ from changeover.objects import (
 )
 from changeover.plans import serve
 from changeover.plans.guard import guarded
+from changeover.ray.dashboard import Ray
+
+
+async def let_go(kube: Kube, where: Query, pinned: str) -> Obj | None:
+    """Takes every hold of ours off, and returns what is left. A live cluster keeps the guard's finalizer."""
+
+    def change(obj: Obj) -> Obj | None:
+        ours = (names.HOLD, names.GUARD) if deleting(obj) else (names.HOLD,)
+        rest = [finalizer for finalizer in finalizers(obj) if finalizer not in ours]
+        if rest == finalizers(obj) and not label(obj, names.HOLD):
+            return None
+        origin = {ray.ORIGIN: controller(obj)["name"]} if controller(obj).get("kind") == "RayService" else {}
+        return {"metadata": {"finalizers": rest, "labels": {names.HOLD: None, **origin}}}
+
+    return await kube.edit(where, pinned, change)
 
 
 async def set_guard(kube: Kube, cluster: Obj, wanted: bool) -> None:
@@ -63,7 +77,7 @@ async def sweep(kube: Kube, scope: str, cap: float, *, everything: bool = False,
     for kind in ("RayCluster", "Job"):
         for obj in await kube.list(Query(kind, scope, labels=f"{names.HOLD}={only}" if only else names.HOLD)):
             if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
-                await holds.let_go(kube, query(obj), uid(obj))
+                await let_go(kube, query(obj), uid(obj))
                 released.append(f"{ref(obj)} in {namespace(obj)}")
     for cluster in await kube.list(Query("RayCluster", scope, labels=names.GUARDED)):
         mine = only in (None, controller(cluster).get("uid"))

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from changeover.activities.kube import ApiError, Kube
+from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, Patch, Query, uid
 
 

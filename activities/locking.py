@@ -4,18 +4,19 @@ import asyncio
 import logging
 from contextlib import suppress
 
-from changeover import names
-from changeover.activities import lease, metrics, secrets
-from changeover.activities.kube import ApiError
+from changeover import metrics, names
 from changeover.activities.planning import make_plan
-from changeover.activities.snapshot import find
 from changeover.activities.step import Context, step
-from changeover.activities.view import View
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.results import Rolled
 from changeover.kinds import pods
+from changeover.kube import secrets
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import find
+from changeover.kube.view import View
+from changeover.lock import lease
 from changeover.objects import RESOURCES, Obj, now, uid
 from changeover.records import Entry, Ledger, Operation
-from changeover.results import Rolled
 
 log = logging.getLogger(__name__)
 

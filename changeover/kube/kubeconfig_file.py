@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import yaml
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, model_validator
 
-from changeover.errors import Refused
+from changeover.api.errors import Refused
 
 
 def _beside_the_file(path: str, info: ValidationInfo) -> str:

@@ -5,8 +5,8 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from changeover import names
-from changeover.activities.kube import ApiError, Call, Kube, Reply
 from changeover.kinds import ray
+from changeover.kube.client import ApiError, Call, Kube, Reply
 from changeover.objects import Obj, Query, dig, label, name, namespace
 from changeover.plans import serve
 

@@ -9,10 +9,10 @@ from urllib.parse import quote
 import aiohttp
 from yarl import URL
 
-from changeover import exec_plugin, kubeconfig
-from changeover.activities.proxy import proxy_for
-from changeover.errors import Refused
-from changeover.kubeconfig_file import Impersonation
+from changeover.api.errors import Refused
+from changeover.kube import exec_plugin, kubeconfig
+from changeover.kube.kubeconfig_file import Impersonation
+from changeover.kube.proxy import proxy_for
 from changeover.objects import Obj
 
 

@@ -5,10 +5,10 @@ import json
 import secrets as random
 
 from changeover import manifests, names
-from changeover.activities.kube import Kube
-from changeover.errors import Refused
+from changeover.api.errors import Refused
+from changeover.api.requests import ObjectRequest
+from changeover.kube.client import Kube
 from changeover.objects import Obj, Query, dig, label, name, namespace, owner_reference, uid, walk
-from changeover.requests import ObjectRequest
 
 _ONCE = "changeover.io/single-use"
 

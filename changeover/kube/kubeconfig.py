@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from changeover.errors import Refused
-from changeover.kubeconfig_file import Endpoint, Impersonation, Kubeconfig, User, read
+from changeover.api.errors import Refused
+from changeover.kube.kubeconfig_file import Endpoint, Impersonation, Kubeconfig, User, read
 
 ACCOUNT = Path("/var/run/secrets/kubernetes.io/serviceaccount")
 

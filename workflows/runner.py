@@ -5,12 +5,12 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
-from changeover.activities import turn as steps
-from changeover.activities.lease import Overtaken
+from changeover.activities import locking as steps
 from changeover.activities.step import Step
-from changeover.errors import Failed, Refused
+from changeover.api.errors import Failed, Refused
+from changeover.api.results import Result
+from changeover.lock.lease import Overtaken
 from changeover.records import Operation
-from changeover.results import Result
 
 
 class Cancelled(Exception):

@@ -1,0 +1,1 @@
+"""Requests, results, errors and the client: what programs use."""

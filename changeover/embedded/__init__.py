@@ -1,0 +1,1 @@
+"""The Temporal that is started in the background when none is configured, and installing servers."""

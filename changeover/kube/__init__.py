@@ -1,0 +1,1 @@
+"""The Kubernetes API: finding a cluster, logging in, reading, writing and watching."""
