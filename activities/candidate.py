@@ -13,7 +13,7 @@ from changeover.objects import Obj, condition, dig, label, name
 from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.ray.dashboard import Ray, RayError
-from changeover.records import Pin
+from changeover.records import ObjectRef
 from changeover.redaction import redact
 from changeover.words import some
 
@@ -80,11 +80,11 @@ class Candidate:
             )
         if not (cluster := next((c for c in s.parts if name(c) == pending), None)):
             return "waiting for KubeRay to make the new cluster"
-        self.roll.new = Pin.of(cluster)
-        await self.ctx.write_down()
+        self.roll.new = ObjectRef.of(cluster)
+        await self.ctx.save()
         return None
 
-    async def _warm(self, s: Snapshot, cluster: Pin) -> str | None:
+    async def _warm(self, s: Snapshot, cluster: ObjectRef) -> str | None:
         if waiting := await self._connect(s, cluster):
             return waiting
         assert self._ray
@@ -106,7 +106,7 @@ class Candidate:
         cold = (f"warming {'/'.join(k)} up: {have[k]} of {n} replicas" for k, n in targets.items() if have[k] < n)
         return self.unready(s, cluster, status) or some(cold) or None
 
-    async def _connect(self, s: Snapshot, cluster: Pin) -> str | None:
+    async def _connect(self, s: Snapshot, cluster: ObjectRef) -> str | None:
         head = ray.head(s.pods, cluster.name)
         if not head or not pods.ready(head):
             return pods.why_not_ready(head) if head else f"{cluster.name} has no head pod yet"
@@ -114,7 +114,7 @@ class Candidate:
             self._ray, self._reached = await Ray.connect(self.ctx.kube, head), time.monotonic()
         return None
 
-    async def status(self, s: Snapshot, cluster: Pin) -> Obj:
+    async def status(self, s: Snapshot, cluster: ObjectRef) -> Obj:
         if waiting := await self._connect(s, cluster):
             raise ApiError(503, waiting)
         assert self._ray
@@ -130,7 +130,7 @@ class Candidate:
                 raise Failed("Ray rejects serveConfigV2; check it with `serve build` or `serve deploy`") from None
             raise
 
-    def unready(self, s: Snapshot, cluster: Pin, status: Obj) -> str | None:
+    def unready(self, s: Snapshot, cluster: ObjectRef, status: Obj) -> str | None:
         """Every pod that hosts a replica must be ready. A worker with none never is, so it does not count."""
         if failed := serve.in_status(status, "DEPLOY_FAILED"):
             raise Failed(redact(some(failed), s.target))

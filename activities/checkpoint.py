@@ -33,10 +33,10 @@ async def checkpoint(ctx: Context) -> None:
     if not op.stopped.saved:
         if not stop.deadline:
             stop.deadline = now() + timedelta(seconds=stop.timeout)
-            await ctx.write_down()
+            await ctx.save()
         late, _ = await asyncio.gather(ctx.until(notice.answered, notice.left, POLL_SECONDS), set_backstop(ctx))
         op.record_saved(await notice.outcomes(bool(late)))
-        await ctx.write_down()
+        await ctx.save()
     await logs.save_driver_logs(ctx, notice.survey.agent.ray if notice.survey else None)
 
 

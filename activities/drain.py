@@ -16,9 +16,9 @@ from changeover.kube.snapshot import Gone
 from changeover.kube.view import Reader, View
 from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
 from changeover.plans.rollout import KUBE_PROXY
-from changeover.ray.agent import Helper
+from changeover.ray.agent import Agent
 from changeover.ray.dashboard import Ray, ask_serve
-from changeover.records import Operation, Pin
+from changeover.records import ObjectRef, Operation
 from changeover.words import count, some, span
 
 QUIET_SECONDS = 0.5
@@ -31,7 +31,7 @@ async def services(ctx: Context, reader: Reader) -> list[Obj]:
     return [service for service in listed if controller(service).get("uid") == ctx.op.uid]
 
 
-async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Pin, enough: int) -> str | None:
+async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: ObjectRef, enough: int) -> str | None:
     """Judges by the EndpointSlices, which are what kube-proxy acts on."""
     if leaving.name in (rayservice.active(s.target), rayservice.pending(s.target)):
         return f"waiting for KubeRay to switch away from {leaving.name}"
@@ -51,7 +51,7 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Pin,
     return None
 
 
-async def open_by_hand(ctx: Context, service: Obj) -> None:
+async def remove_gate(ctx: Context, service: Obj) -> None:
     if ctx.op.roll.new and (cluster := await ctx.reach(ctx.op.roll.new)):
         await cluster.open_gate(service["spec"])
 
@@ -67,7 +67,7 @@ async def await_endpoints(ctx: Context) -> None:
         s = await ctx.look(view)
         if not roll.back and rayservice.pending(s.target) and ctx.left(KUBE_PROXY) < 0:
             with suppress(ApiError):  # an abandoned attempt at an earlier step may have shut the gate again
-                await open_by_hand(ctx, await ctx.target())
+                await remove_gate(ctx, await ctx.target())
         return None if flagged(s.target) else await why_not_moved(ctx, view, s, roll.leaving, roll.enough)
 
     if not roll.back:
@@ -82,20 +82,20 @@ async def await_endpoints(ctx: Context) -> None:
     roll.left_at = now()
     if op.result.rolled and not roll.back:
         op.result.rolled.switched_at = roll.left_at
-    await ctx.write_down()
+    await ctx.save()
 
 
-async def start_helper(ctx: Context, cluster: Pin) -> None:
+async def start_agent(ctx: Context, cluster: ObjectRef) -> None:
     """It takes seconds to start, which may as well pass before the switch. The drain makes up for a failure."""
     with suppress(ApiError):
         if found := await ctx.reach(cluster):
             await _start(ctx, found)
 
 
-async def _start(ctx: Context, cluster: Ray) -> Helper:
+async def _start(ctx: Context, cluster: Ray) -> Agent:
     status = await cluster.serve()
     ports = [dig(status, options, "port") for options in ("http_options", "grpc_options")]
-    mine = Helper(cluster, ctx.op.id, "Drain", ports=[port for port in ports if port] or [8000])
+    mine = Agent(cluster, ctx.op.id, "Drain", ports=[port for port in ports if port] or [8000])
     await mine.start()
     return mine
 
@@ -107,7 +107,7 @@ async def drain(ctx: Context) -> None:
     kept_until = roll.left_at + timedelta(seconds=roll.linger)
     if not roll.deadline:
         roll.deadline = max(kept_until, now() + timedelta(seconds=roll.checks.drain_seconds))
-        await ctx.write_down()
+        await ctx.save()
     await _Drain(ctx, roll.leaving, kept_until, roll.checks.idle_check).run(roll.deadline)
 
 
@@ -129,11 +129,11 @@ def _accepts_cutting(op: Operation) -> bool:
 
 
 class _Drain:
-    def __init__(self, ctx: Context, cluster: Pin, kept_until: datetime, idle_check: str | None) -> None:
+    def __init__(self, ctx: Context, cluster: ObjectRef, kept_until: datetime, idle_check: str | None) -> None:
         self.ctx, self.cluster, self.kept_until, self.idle_check = ctx, cluster, kept_until, idle_check
-        self.helper: Helper | None = None
+        self.agent: Agent | None = None
         self.stale: object = None
-        """The helper's clock in the last report from before the cluster could be called quiet."""
+        """The agent's clock in the last report from before the cluster could be called quiet."""
 
     async def run(self, deadline: datetime) -> None:
         # A deadline that falls with `kept_until` still leaves time for one fresh report.
@@ -150,11 +150,11 @@ class _Drain:
         try:
             report = await self._report(listed)
         except ApiError as error:
-            self.helper = None
+            self.agent = None
             await asyncio.sleep(max(0.5, error.retry_after))
             return f"an unknown number of requests ({error})"
         if report.get("open") is None:
-            return f"an unknown number of requests (our helper {'failed' if 'error' in report else 'is not counting'})"
+            return f"an unknown number of requests (our agent {'failed' if 'error' in report else 'is not counting'})"
         early = now() < self.kept_until
         if early or self.stale is None:
             self.stale = report["at"]
@@ -165,12 +165,12 @@ class _Drain:
         return await self._busy(listed)
 
     async def _report(self, listed: list[Obj]) -> Obj:
-        if not self.helper:
+        if not self.agent:
             if not (head := ray.head(listed, self.cluster.name)):
                 raise ApiError(503, "the head is gone")
-            self.helper = await _start(self.ctx, await Ray.connect(self.ctx.kube, head))
-            await self.helper.go()
-        return await self.helper.report()
+            self.agent = await _start(self.ctx, await Ray.connect(self.ctx.kube, head))
+            await self.agent.go()
+        return await self.agent.report()
 
     async def _busy(self, listed: list[Obj]) -> str | None:
         """The user's own idle check, for work that no connection shows."""

@@ -1,4 +1,4 @@
-"""The first and last steps of every operation: taking the object's turn, and giving it back."""
+"""The first and last steps of every operation: taking the object's lock, and releasing it."""
 
 import asyncio
 import logging
@@ -16,14 +16,14 @@ from changeover.kube.snapshot import find
 from changeover.kube.view import View
 from changeover.lock import lease
 from changeover.objects import RESOURCES, Obj, now, uid
-from changeover.records import Entry, Ledger, Operation
+from changeover.records import Entry, LockRecord, Operation
 
 log = logging.getLogger(__name__)
 
 REMEMBERED = 20
 
 
-@step("Wait for the object's turn, and plan", waits=True, fenced=False)
+@step("Wait for the object's lock, and plan", waits=True, fenced=False)
 async def begin(ctx: Context) -> None:
     op, request = ctx.op, ctx.op.request
     ctx.kube.admit(op.namespace, request.cluster)
@@ -31,15 +31,15 @@ async def begin(ctx: Context) -> None:
     op.uid = uid(target)
     ctx.lease = await lease.join(ctx.kube, op, target)
     await asyncio.sleep(op.settle)
-    if op.settle or _ahead(Ledger.on(ctx.lease), op):
+    if op.settle or _ahead(LockRecord.on(ctx.lease), op):
         await ctx.until(lambda view: _first_in_line(ctx, view, target))
         target = await find(ctx.kube, request.target, op.namespace, op.uid)
-    if (ledger := Ledger.on(ctx.lease)).holder and lease.holds(ledger, op):
+    if (ledger := LockRecord.on(ctx.lease)).holder and lease.holds(ledger, op):
         ctx.op = ledger.holder  # an earlier attempt got this far
         return
     await _plan(ctx, target)
 
-    def take(ledger: Ledger) -> None:
+    def take(ledger: LockRecord) -> None:
         if _ahead(ledger, op):
             raise ApiError(409, "an earlier request has joined the queue")
         lease.drop(ledger, [op.ticket.run_id])
@@ -50,8 +50,8 @@ async def begin(ctx: Context) -> None:
         raise ApiError(409, "its Lease was deleted")
 
 
-def _ahead(ledger: Ledger, op: Operation) -> str | None:
-    """What must end before this operation's turn."""
+def _ahead(ledger: LockRecord, op: Operation) -> str | None:
+    """What must end before this operation gets the lock."""
     if ledger.holder:
         return None if lease.holds(ledger, op) else f"{ledger.holder.action} ({ledger.holder.ticket.workflow_id})"
     first = next((t for t in ledger.queue if t.run_id == op.ticket.run_id or not t.expired), None)
@@ -61,13 +61,13 @@ def _ahead(ledger: Ledger, op: Operation) -> str | None:
 async def _first_in_line(ctx: Context, view: View, target: Obj) -> str | None:
     await view.list(lease.where(ctx.op.namespace, ctx.op.uid))
     ctx.lease = await lease.join(ctx.kube, ctx.op, target)
-    ahead = _ahead(Ledger.on(ctx.lease), ctx.op)
+    ahead = _ahead(LockRecord.on(ctx.lease), ctx.op)
     return ahead and f"waiting for {ahead} to end"
 
 
 async def _plan(ctx: Context, target: Obj) -> None:
     op = ctx.op
-    if op.result.outcome == "waiting":  # back for a second turn, now that it has quota
+    if op.result.outcome == "waiting":  # it has taken the lock again, now that it has quota
         return
     op.plan, s = await make_plan(ctx.kube, target, op.request, op.result.started_at)
     op.note(*op.plan.notes)
@@ -84,7 +84,7 @@ async def take_over(ctx: Context) -> None:
     """The record in the Lease is what counts, not the one that was passed in."""
     mine = ctx.op
 
-    def take(ledger: Ledger) -> None:
+    def take(ledger: LockRecord) -> None:
         if not ledger.holder or ledger.holder.ticket.run_id not in (mine.taken_from, mine.ticket.run_id):
             raise lease.Overtaken
         ledger.holder.ticket = mine.ticket.model_copy(update={"renewed": now()})
@@ -98,10 +98,10 @@ async def take_over(ctx: Context) -> None:
 @step("Learn how the operation was recovered", fenced=False)
 async def hear_outcome(ctx: Context) -> None:
     op = ctx.op
-    op.result.outcome, op.result.summary = "failed", "its turn expired, and it was released"
+    op.result.outcome, op.result.summary = "failed", "its lock expired, and it was released"
 
     async def recorded(view: View) -> str | None:
-        ledger = next(map(Ledger.on, await view.list(lease.where(op.namespace, op.uid))), None)
+        ledger = next(map(LockRecord.on, await view.list(lease.where(op.namespace, op.uid))), None)
         for entry in (entry for entry in (ledger.past if ledger else []) if entry.id == op.id):
             op.result = op.result.model_validate(dict(op.result) | entry.model_dump(include={"outcome", "summary"}))
             op.result.finished_at = entry.finished_at
@@ -110,18 +110,18 @@ async def hear_outcome(ctx: Context) -> None:
     await ctx.until(recorded)
 
 
-@step("Give up the turn while waiting for quota", fenced=False)
+@step("Release the lock while waiting for quota", fenced=False)
 async def step_aside(ctx: Context) -> None:
     await lease.update(ctx.kube, lease.where(ctx.op.namespace, ctx.op.uid), lambda ledger: _leave(ledger, ctx.op))
     ctx.op.phase = "queued"
 
 
-def _leave(ledger: Ledger, op: Operation) -> None:
+def _leave(ledger: LockRecord, op: Operation) -> None:
     lease.drop(ledger, [op.ticket.run_id])
     ledger.holder = None if lease.holds(ledger, op) else ledger.holder
 
 
-@step("Record the outcome, and free the turn", fenced=False)
+@step("Record the outcome, and release the lock", fenced=False)
 async def end(ctx: Context) -> None:
     op, result = ctx.op, ctx.op.result
     story = result.story() if result.lost_work or not result.summary else ""
@@ -133,7 +133,7 @@ async def end(ctx: Context) -> None:
         **result.model_dump(include=set(Entry.model_fields)),
     )
 
-    def record(ledger: Ledger) -> None:
+    def record(ledger: LockRecord) -> None:
         _leave(ledger, op)
         ledger.past = [*(past for past in ledger.past if past.id != op.id), entry][-REMEMBERED:]
 

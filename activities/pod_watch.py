@@ -148,7 +148,7 @@ class PodWatch:
                 self.ctx, {name(e.pod): "\n".join(line for _, line in e.lines) for e, _ in ranked if e.lines}
             )
         self.ctx.op.record_saved(saved)
-        await self.ctx.write_down()
+        await self.ctx.save()
 
     async def _saved(self, each: Watched, ending: Ending) -> Saved:
         saved = Saved(job=name(each.pod), outcome=ending.outcome, seconds=each.seconds, detail=ending.detail)

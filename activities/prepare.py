@@ -10,7 +10,7 @@ from changeover.kinds import pods
 from changeover.kube import pod_logs, secrets
 from changeover.kube.client import ApiError
 from changeover.kube.view import View
-from changeover.lock.sweep import let_go
+from changeover.lock.sweep import remove_our_marks
 from changeover.objects import Obj, dig
 from changeover.plans import suspend
 from changeover.plans import work as plans
@@ -127,7 +127,7 @@ async def stand_down(ctx: Context) -> None:
     op, stop = ctx.op, ctx.op.stop
     op.stopped.saved = []
     for pin in stop.holds:
-        await let_go(ctx.kube, op.query(pin), pin.uid)
+        await remove_our_marks(ctx.kube, op.query(pin), pin.uid)
     if stop.cluster and stop.notice == "jobs":
         await ctx.stop_agent(stop.cluster, "Checkpoint")
         with suppress(ApiError):

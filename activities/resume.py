@@ -13,7 +13,7 @@ from changeover.lock.lease import where
 from changeover.objects import Patch, deleting, dig, flagged, is_true, label, now, uid
 from changeover.plans.resume import start_patch
 from changeover.plans.suspend import paused
-from changeover.records import Ledger, Mark, Pin
+from changeover.records import LockRecord, ObjectRef, SuspendRecord
 from changeover.words import some, span
 
 QUOTA_SECONDS = 3.0
@@ -47,11 +47,11 @@ async def adopt(ctx: Context) -> None:
     if op.plan.replaced is None:
         s = await ctx.look(references=True)
         # The snapshot goes first, or Trainer would make the new JobSet from it.
-        op.plan.replaced = [Pin.of(obj) for obj in (*s.all("ConfigMap"), *s.all("JobSet"))]
-        await ctx.write_down()
+        op.plan.replaced = [ObjectRef.of(obj) for obj in (*s.all("ConfigMap"), *s.all("JobSet"))]
+        await ctx.save()
     for pin in op.plan.replaced:
 
-        async def renewed(view: View, pin: Pin = pin) -> str | None:
+        async def renewed(view: View, pin: ObjectRef = pin) -> str | None:
             fresh = [obj for obj in await view.list(op.query(pin)) if uid(obj) != pin.uid]
             return None if fresh else f"waiting for Trainer to make a new {pin.kind}"
 
@@ -75,17 +75,17 @@ async def start(ctx: Context) -> None:
                 view.forget()
                 s = await ctx.look(view, references=True)
             _choose_reruns(ctx, s)
-            mark = None if op.plan.adopt is not None else Mark.on(s.target)
+            mark = None if op.plan.adopt is not None else SuspendRecord.on(s.target)
             op.note(*ctx.kind.check_start(s, mark))
             drift = runtime.drift(s, runtime.live_runtime(s))
             op.result.started = Started(images=ctx.kind.images(s), drift=drift)
             op.phase, op.plan.digests = "starting", mark.digests if mark else {}
-            await ctx.write_down()
+            await ctx.save()
         if op.plan.rerun:
             await view.until(lambda view: _replaced(ctx, view), ctx.say, float("inf"), poll=5)
         patient_until = time.monotonic() + ctx.kind.patience
 
-        async def set_going(view: View) -> str | None:
+        async def unsuspend(view: View) -> str | None:
             s = await ctx.look(view)
             patch = None if op.action == "guard" else start_patch(s) or _activate(s)
             if not patch and not (kueue.admitted(s) and ctx.kind.push_start(s)):
@@ -96,7 +96,7 @@ async def start(ctx: Context) -> None:
                 return None
             return f"waiting for {ctx.kind.operator} to follow"
 
-        await view.until(set_going, ctx.say, float("inf"), poll=ctx.kind.patience or 5)
+        await view.until(unsuspend, ctx.say, float("inf"), poll=ctx.kind.patience or 5)
 
 
 async def _settled(ctx: Context, view: View) -> str | None:
@@ -111,7 +111,7 @@ def _choose_reruns(ctx: Context, s: Snapshot) -> None:
     # A restart's plan refused any that were in doubt, so these ended while it stopped their peers.
     finished = indexes.decided(indexes.finished(s), "rerun" if op.plan.stop else None)
     op.note(*indexes.notes(finished))
-    op.plan.rerun = [Pin.of(job) for job, choice in finished if choice == "rerun"]
+    op.plan.rerun = [ObjectRef.of(job) for job, choice in finished if choice == "rerun"]
 
 
 async def _replaced(ctx: Context, view: View) -> str | None:
@@ -175,7 +175,7 @@ async def await_running(ctx: Context) -> None:
                 await _push(ctx, view, s)
         why = some(pods.why_not_ready(p) for p in s.pods if not pods.ready(p)) or f"it is {state}"
         stuck = any(map(pods.stuck, s.pods))
-        if stuck and any(Ledger.on(lease).queue for lease in await view.list(where(op.namespace, op.uid))):
+        if stuck and any(LockRecord.on(lease).queue for lease in await view.list(where(op.namespace, op.uid))):
             return _give_way(ctx, f"resumed, but {why}; the next operation has taken over", for_quota=False)
         return f"{'admitted by Kueue, but ' if s.workload else ''}{why}"
 

@@ -6,7 +6,7 @@ from datetime import datetime
 
 from changeover import names
 from changeover.activities import teardown
-from changeover.activities.drain import open_by_hand, services, start_helper, why_not_moved
+from changeover.activities.drain import remove_gate, services, start_agent, why_not_moved
 from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
@@ -14,11 +14,11 @@ from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone, target_query
 from changeover.kube.view import View
-from changeover.lock.sweep import let_go, ungate
+from changeover.lock.sweep import remove_our_marks, ungate
 from changeover.objects import Obj, dig, flagged, label, name, now
 from changeover.plans import serve
 from changeover.plans.guard import guarded
-from changeover.records import Pin, Stop
+from changeover.records import ObjectRef, Stop
 from changeover.redaction import redact
 from changeover.words import some
 
@@ -33,7 +33,7 @@ async def condemn(ctx: Context) -> None:
     op, roll = ctx.op, ctx.op.roll
     if op.plan.stop:
         return
-    doomed: list[Pin] = []
+    doomed: list[ObjectRef] = []
     try:
         s = await ctx.look()
     except Gone:
@@ -50,26 +50,26 @@ async def condemn(ctx: Context) -> None:
         if roll.reverted_at and not await _runs_again(ctx, s.target, UNTOUCHED_SECONDS, send=roll.unforeseen):
             roll.reverted_at = None
     for pin in (pin for pin in (roll.old, roll.new) if pin and pin not in doomed):
-        await let_go(ctx.kube, op.query(pin), pin.uid)
+        await remove_our_marks(ctx.kube, op.query(pin), pin.uid)
     selectors = [ray.selector(pin.name for pin in doomed)] if doomed else []
     op.plan.stop, op.phase, op.stopped.committed_at = Stop(holds=doomed, pods=selectors), "committed", now()
-    await ctx.write_down()
+    await ctx.save()
 
 
-async def _unused(ctx: Context, s: Snapshot) -> list[Pin]:
+async def _unused(ctx: Context, s: Snapshot) -> list[ObjectRef]:
     """The clusters that are neither active, pending nor selected, of those that this rollout has to answer for."""
     roll = ctx.op.roll
     selected = (dig(service, "spec", "selector", ray.CLUSTER) for service in await services(ctx, ctx.kube))
     used = {rayservice.active(s.target), rayservice.pending(s.target), *selected}
 
     def ours(cluster: Obj) -> bool:
-        if Pin.of(cluster) == roll.leaving or (Pin.of(cluster) == roll.new and not roll.opened):
+        if ObjectRef.of(cluster) == roll.leaving or (ObjectRef.of(cluster) == roll.new and not roll.opened):
             return True
         # Reverting a spec makes KubeRay start a third cluster, which never gets as far as serving.
         made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"])
         return bool(roll.reverted_at and made >= roll.reverted_at.replace(microsecond=0))
 
-    return [Pin.of(cluster) for cluster in s.parts if name(cluster) not in used and ours(cluster)]
+    return [ObjectRef.of(cluster) for cluster in s.parts if name(cluster) not in used and ours(cluster)]
 
 
 @step("Go back")
@@ -88,7 +88,7 @@ async def turn_back(ctx: Context) -> None:
         await ctx.stop_agent(roll.old, "Drain")
     roll.back, roll.enough, roll.left_at, roll.deadline = True, 1, None, None
     op.result.stopped = None
-    await ctx.write_down()
+    await ctx.save()
 
 
 async def _revert(ctx: Context) -> None:
@@ -113,7 +113,7 @@ async def _revert(ctx: Context) -> None:
         if not has_spec(service, specs.withheld):  # with which KubeRay cannot switch, and may write no status
             service = await observed(ctx)
         roll.reverted_at, roll.leaving = now(), roll.new if _switched(ctx, service) else None
-        await ctx.write_down()
+        await ctx.save()
     await (_reinstate(ctx, specs) if roll.leaving else _withdraw(ctx, specs))
 
 
@@ -138,14 +138,14 @@ async def _withdraw(ctx: Context, specs: Specs) -> None:
     op, roll = ctx.op, ctx.op.roll
     s = await ctx.look()
     if cluster := next((c for c in s.parts if name(c) == rayservice.pending(s.target)), None):
-        roll.new = Pin.of(cluster)
-        await ctx.write_down()
-        await teardown.empty(ctx, [roll.new], [ray.pod_selector(cluster)])
+        roll.new = ObjectRef.of(cluster)
+        await ctx.save()
+        await teardown.delete_with_pods(ctx, [roll.new], [ray.pod_selector(cluster)])
     if has_spec(s.target, specs.frozen) or not has_spec(s.target, specs.before):
         await specs.apply(ctx, specs.frozen)
         await _name_pending(ctx, None)
     if roll.new:
-        await let_go(ctx.kube, op.query(roll.new), roll.new.uid)
+        await remove_our_marks(ctx.kube, op.query(roll.new), roll.new.uid)
     await specs.apply(ctx, specs.before)
 
 
@@ -153,13 +153,13 @@ async def _reinstate(ctx: Context, specs: Specs) -> None:
     """After the switch. Named as pending, the old cluster is promoted again in KubeRay's usual way."""
     op, roll = ctx.op, ctx.op.roll
     assert roll.new
-    await teardown.hide(ctx, roll.new)
+    await teardown.detach(ctx, roll.new)
     await specs.apply(ctx, specs.before)  # first, or the old cluster would be sent the new Serve config
     await _name_pending(ctx, roll.old.name)
     # A change to the status alone does not wake KubeRay. One to a cluster that it owns does.
     nudge = {"metadata": {"annotations": {names.HOLD: "going back"}}}
     await ctx.kube.edit(op.query(roll.new), roll.new.uid, lambda _: nudge)
-    await start_helper(ctx, roll.new)
+    await start_agent(ctx, roll.new)
 
 
 async def _name_pending(ctx: Context, cluster: str | None) -> None:
@@ -216,6 +216,6 @@ async def _step_aside(ctx: Context) -> None:
         # A rejected cluster that is still pending stays shut out for as long as the service asks to be guarded.
         if newest and not (pending and roll.rejected and guarded(service)):
             with suppress(ApiError):
-                await open_by_hand(ctx, service)
+                await remove_gate(ctx, service)
         if roll.old.name != rayservice.active(service):
             roll.leaving = roll.old

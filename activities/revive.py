@@ -7,14 +7,14 @@ from changeover.kinds.base import Revivable, Snapshot
 from changeover.kube.client import in_batches
 from changeover.kube.view import View
 from changeover.objects import deleting, query, ref, uid
-from changeover.records import Pin
+from changeover.records import ObjectRef
 from changeover.words import some
 
 OPERATOR_SECONDS = 3.0
 """How long an operator gets to copy the change from a part to the target before we do."""
 
 
-async def remove(ctx: Context, s: Snapshot, pins: list[Pin]) -> str | None:
+async def remove(ctx: Context, s: Snapshot, pins: list[ObjectRef]) -> str | None:
     """Deletes these objects, and says which are still there. A Job goes only after its pods."""
     pinned = {pin.uid for pin in pins}
     left = [obj for obj in (*s.parts, *s.workloads) if uid(obj) in pinned]
@@ -32,7 +32,7 @@ async def revive(ctx: Context) -> None:
     assert revival and isinstance(kind, Revivable)
     if op.phase == "planned":
         op.phase = "freed"
-        await ctx.write_down()
+        await ctx.save()
 
     async def cleared(view: View) -> str | None:
         s = await ctx.look(view)

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 from changeover.activities import teardown
 from changeover.activities.candidate import Candidate
-from changeover.activities.drain import open_by_hand, start_helper
+from changeover.activities.drain import remove_gate, start_agent
 from changeover.activities.locking import announce
 from changeover.activities.planning import wanted_spec
 from changeover.activities.probes import Prober
@@ -24,7 +24,7 @@ from changeover.redaction import redact
 from changeover.words import some, span
 
 
-@step("Hold the old cluster, and change the spec")
+@step("Keep KubeRay from deleting the old cluster, and change the spec")
 async def change(ctx: Context) -> None:
     op, roll = ctx.op, ctx.op.roll
     if not roll.saved:
@@ -36,15 +36,15 @@ async def change(ctx: Context) -> None:
             after = await wanted_spec(ctx.kube, service, request, op.result.started_at)
             await Specs(service["spec"], after).save(ctx, service)
         roll.saved = True
-        await ctx.write_down()
+        await ctx.save()
     if roll.effect == "new cluster":
-        await teardown.hide(ctx, roll.old)
+        await teardown.detach(ctx, roll.old)
     if roll.ours and not roll.unforeseen:
         specs = await Specs.load(ctx)
         first = specs.withheld if roll.effect == "new cluster" else specs.after
         await specs.apply(ctx, first, only_if=lambda service: has_spec(service, specs.before))
     if roll.effect == "new cluster" and not roll.unforeseen:
-        await start_helper(ctx, roll.old)
+        await start_agent(ctx, roll.old)
     else:
         await _expect_no_new_cluster(ctx, await observed(ctx))
 
@@ -55,16 +55,16 @@ async def _expect_no_new_cluster(ctx: Context, service: Obj) -> None:
     if rayservice.pending(service) and not roll.unforeseen:
         (await Specs.load(ctx)).check(service)
         roll.effect, roll.final, roll.unforeseen = "new cluster", False, True
-        await ctx.write_down()
+        await ctx.save()
     if roll.unforeseen:
-        await teardown.hide(ctx, roll.old)
+        await teardown.detach(ctx, roll.old)
         raise Failed(
             f"KubeRay began a new cluster for a change that should need none, so {roll.old.name} was not made from "
             "the present rayClusterConfig; change that in the same rollout"
         )
     if rayservice.active(service) not in ("", roll.old.name):
-        roll.final = True  # the old cluster was not held, so there is nothing to go back to
-        await ctx.write_down()
+        roll.final = True  # the old cluster was not detached, so there is nothing to go back to
+        await ctx.save()
         raise Failed(f"KubeRay made {rayservice.active(service)} unforeseen, and has switched to it unchecked")
 
 
@@ -84,7 +84,7 @@ async def await_ready(ctx: Context) -> None:
             raise
         roll.rejected, roll.generation = True, (await ctx.target())["metadata"]["generation"]
         ctx.op.result.summary = str(error)
-    await ctx.write_down()
+    await ctx.save()
     if roll.rejected:
         await _keep_shut(ctx, candidate, ctx.op.result.summary)
 
@@ -112,7 +112,7 @@ async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
 
 @step("Wait for `changeover promote`", waits=True)
 async def pause(ctx: Context) -> None:
-    """Keeps the turn and the warm-up going. The workflow ends this step when the signal comes."""
+    """Keeps the lock and the warm-up going. The workflow ends this step when the signal comes."""
     candidate, timeout = await Candidate.load(ctx), getattr(ctx.op.request, "pause_timeout", 0)
 
     async def never(view: View) -> str:
@@ -134,13 +134,13 @@ async def switch(ctx: Context) -> None:
         if not op.result.rolled.gate_held:
             op.note("KubeRay switched before the gate was shut, so the new cluster got traffic unchecked")
         roll.opened, roll.leaving = True, roll.old
-        await ctx.write_down()
-    await teardown.hide(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
+        await ctx.save()
+    await teardown.detach(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
     if roll.ours:
         specs = await Specs.load(ctx)
         await specs.apply(ctx, specs.after)
     else:
-        await open_by_hand(ctx, service)
+        await remove_gate(ctx, service)
 
 
 @step("Wait until the applications run the new configuration", waits=True)

@@ -19,9 +19,9 @@ from changeover.kube.snapshot import Gone, snapshot, target_query
 from changeover.kube.view import Check, Reader, View
 from changeover.lock import lease
 from changeover.objects import Obj, Query, now, uid
-from changeover.ray.agent import Helper, Task
+from changeover.ray.agent import Agent, Task
 from changeover.ray.dashboard import Ray
-from changeover.records import Operation, Pin
+from changeover.records import ObjectRef, Operation
 
 log = logging.getLogger(__name__)
 
@@ -56,27 +56,27 @@ class Context:
         queries = (Query("Pod", self.op.namespace, labels=labels) for labels in selectors)
         return [pod for where in queries for pod in await (reader or self.kube).list(where)]
 
-    async def cluster_pods(self, cluster: Pin, reader: Reader | None = None) -> list[Obj]:
+    async def cluster_pods(self, cluster: ObjectRef, reader: Reader | None = None) -> list[Obj]:
         return await self.pods([ray.selector([cluster.name])], reader)
 
-    async def reach(self, cluster: Pin, reader: Reader | None = None) -> Ray | None:
+    async def reach(self, cluster: ObjectRef, reader: Reader | None = None) -> Ray | None:
         """The cluster's dashboard. None if it has no running head."""
         head = ray.head(await self.cluster_pods(cluster, reader), cluster.name)
         running = head and not pods.ended(head) and head["status"].get("podIP")
         return await Ray.connect(self.kube, head) if head and running else None
 
-    async def stop_agent(self, cluster: Pin, task: Task) -> None:
+    async def stop_agent(self, cluster: ObjectRef, task: Task) -> None:
         """If Ray can be reached. An agent that is left behind does no harm, and ends with its cluster."""
         with suppress(ApiError):
             if found := await self.reach(cluster):
-                await Helper(found, self.op.id, task).stop()
+                await Agent(found, self.op.id, task).stop()
 
     async def until(self, check: Check, timeout: float = math.inf, poll: float = 5) -> str | None:
         async with View(self.kube) as view:
             return await view.until(check, self.say, timeout, poll)
 
-    async def write_down(self) -> None:
-        self.lease = await lease.write_down(self.kube, self.op, self.lease)
+    async def save(self) -> None:
+        self.lease = await lease.save(self.kube, self.op, self.lease)
 
     def left(self, seconds: float) -> float:
         """What remains of a time that counts from the start of this step."""
@@ -132,7 +132,7 @@ async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], No
         except (Refused, Failed) as error:
             if ctx.op.phase not in ("committing", "committed"):
                 raise
-            say(f"trying again: {error}")  # it holds pods, so giving up is not open to it
+            say(f"trying again: {error}")  # our finalizer keeps pods alive, so it may not give up
             await asyncio.sleep(3)
         else:
             return ctx.op

@@ -14,10 +14,10 @@ from changeover.kinds import Snapshot, kueue
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
-from changeover.lock.sweep import let_go
+from changeover.lock.sweep import remove_our_marks
 from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, query, ref, uid
 from changeover.plans.resume import start_patch
-from changeover.records import Mark, Stop
+from changeover.records import Stop, SuspendRecord
 
 OPERATOR_SECONDS = 3.0
 KUEUE_SECONDS = 10.0
@@ -48,13 +48,13 @@ async def _commit(ctx: Context) -> None:
             if op.phase == "planned":
                 _check_same_run(ctx, s)
                 op.phase = "committing"
-                await ctx.write_down()
+                await ctx.save()
             seen = {uid(part): part for part in s.parts}
-            await asyncio.gather(*(teardown.keep(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
+            await asyncio.gather(*(teardown.add_finalizer(ctx, pin, seen.get(pin.uid)) for pin in op.stop.holds))
             if op.stop.holds or not op.stop.flag_last:
-                await _seal(ctx, view, flag=not op.stop.flag_last)
+                await _request_suspension(ctx, view, change_spec=not op.stop.flag_last)
     op.phase, op.stopped.committed_at = "committed", now()
-    await ctx.write_down()
+    await ctx.save()
 
 
 def _check_same_run(ctx: Context, s: Snapshot) -> None:
@@ -72,17 +72,17 @@ def _check_same_run(ctx: Context, s: Snapshot) -> None:
     )
 
 
-async def _seal(ctx: Context, view: View, *, flag: bool = True) -> None:
-    """Sets the flag if asked to, and does for the operator whatever it takes for the flag to stop mattering."""
+async def _request_suspension(ctx: Context, view: View, *, change_spec: bool = True) -> None:
+    """Asks for suspension, and makes whichever of the operator's writes it takes for that to be irreversible."""
     stop, kind = ctx.op.stop, ctx.kind
     began = time.monotonic()
 
-    async def sealed(view: View) -> str | None:
+    async def irreversible(view: View) -> str | None:
         s, waited = await ctx.look(view), time.monotonic() - began
-        wanted = flag and stop.spec and kind.state(s) not in ("finished", "failed")
-        if wanted and (patch := _flag(s, stop)):
+        wanted = change_spec and stop.spec and kind.state(s) not in ("finished", "failed")
+        if wanted and (patch := _next_suspension_patch(s, stop)):
             asked = flagged(s.target) or (s.workload and not kueue.active(s.workload))
-            await _set_flag(ctx, view, patch, first=ctx.op.phase == "committing" and not asked)
+            await _send_suspension(ctx, view, patch, first=ctx.op.phase == "committing" and not asked)
         elif wanted and not flagged(s.target):
             return "waiting for Kueue to suspend it"
         elif kind.stopping(s, stop) or not (stop.spec or stop.run or flagged(s.target)):
@@ -94,28 +94,28 @@ async def _seal(ctx: Context, view: View, *, flag: bool = True) -> None:
             await view.patch(patch)
         return f"waiting for {kind.operator} to follow"
 
-    await view.until(sealed, ctx.say, float("inf"), poll=kind.patience or 5)
+    await view.until(irreversible, ctx.say, float("inf"), poll=kind.patience or 5)
 
 
-def _flag(s: Snapshot, stop: Stop) -> Patch | None:
+def _next_suspension_patch(s: Snapshot, stop: Stop) -> Patch | None:
     """The next write that asks for suspension."""
     spec = {field: value for field, value in stop.spec.items() if s.target["spec"].get(field) != value}
     body: Obj = {} if s.workload or not spec else {"spec": spec}
-    if stop.mark and Mark.on(s.target) != stop.mark:
+    if stop.mark and SuspendRecord.on(s.target) != stop.mark:
         body["metadata"] = {"annotations": {names.SUSPENDED: stop.mark.text()}}
     if s.workload and kueue.active(s.workload):
         return Patch(s.workload, {"spec": {"active": False}})
     return Patch(s.target, body) if body and not kueue.between(s) else None
 
 
-async def _set_flag(ctx: Context, view: View, patch: Patch, *, first: bool) -> None:
+async def _send_suspension(ctx: Context, view: View, patch: Patch, *, first: bool) -> None:
     try:
         await view.patch(patch)
     except ApiError as error:
         if error.transient or not first:
             raise
         ctx.op.phase = "planned"  # nothing has been set in motion, so this can still be undone
-        await ctx.write_down()
+        await ctx.save()
         raise Refused(f"Kubernetes refuses the change: {error}") from None
 
 
@@ -126,27 +126,27 @@ async def tear_down(ctx: Context) -> None:
         if stop.cluster and not stop.notice:
             await save_driver_logs(ctx)
         if stop.holds:
-            await teardown.empty(ctx, stop.holds, stop.pods)
+            await teardown.delete_with_pods(ctx, stop.holds, stop.pods)
         if stop.flag_last:
-            await _flag_at_last(ctx)
+            await _suspend_last(ctx)
         if not stop.holds:
-            await _let_the_operator_empty(ctx)
+            await _await_pods_gone(ctx)
         op.phase, op.stopped.freed_at = "freed", now()
-        await ctx.write_down()
-    left = await asyncio.gather(*(let_go(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
+        await ctx.save()
+    left = await asyncio.gather(*(remove_our_marks(ctx.kube, op.query(pin), pin.uid) for pin in stop.holds))
     if op.phase == "freed":
         await _settle(ctx, [obj for obj in left if obj and finalizers(obj)])
 
 
-async def _flag_at_last(ctx: Context) -> None:
+async def _suspend_last(ctx: Context) -> None:
     with suppress(Gone):
         async with View(ctx.kube) as view:
             s = await ctx.look(view)
-            await teardown.hurry(ctx.kube, [s.target], s.pods)
-            await _seal(ctx, view)
+            await teardown.delete_pods(ctx.kube, [s.target], s.pods)
+            await _request_suspension(ctx, view)
 
 
-async def _let_the_operator_empty(ctx: Context) -> None:
+async def _await_pods_gone(ctx: Context) -> None:
     stop = ctx.op.stop
 
     async def gone(view: View) -> str | None:
@@ -157,7 +157,7 @@ async def _let_the_operator_empty(ctx: Context) -> None:
             ours = (pod for pod in listed if ctx.kind.claims(s, pod) and (flagged(s.target) or deleting(pod)))
             listed = list(ours)
             if stop.flag_last:
-                await teardown.hurry(ctx.kube, [s.target], listed)
+                await teardown.delete_pods(ctx.kube, [s.target], listed)
             return teardown.left_over(listed)
         return teardown.left_over([pod for pod in listed if deleting(pod)])
 
@@ -178,8 +178,9 @@ async def _settle(ctx: Context, held_by_others: list[Obj]) -> None:
         s = Snapshot(await ctx.target(view))  # proving again that there are no pods would be the dearest read of all
         s.workload = kueue.current(await view.list(kueue.query(s.target))) if op.stop.workload else None
         if op.stop.spec and s.workload and kueue.active(s.workload) and uid(s.workload) != op.stop.workload:
-            await _seal(ctx, view)  # Kueue has replaced the Workload that we deactivated, and a new one is active
-            await _let_the_operator_empty(ctx)
+            # Kueue has replaced the Workload that we deactivated, and the new one is active.
+            await _request_suspension(ctx, view)
+            await _await_pods_gone(ctx)
             return "waiting for Kueue"
         if op.stop.spec and not flagged(s.target):
             op.note("someone resumed it meanwhile: the old run has ended, and a new one is starting")

@@ -1,4 +1,4 @@
-"""The two holds that we put on other people's objects, and the teardown that rests on the first."""
+"""Deletes a cluster's pods quickly, behind our finalizer; and detaches a cluster from KubeRay's deletion timer."""
 
 import asyncio
 
@@ -8,13 +8,13 @@ from changeover.kinds import pods, ray
 from changeover.kube.client import Kube, in_batches
 from changeover.kube.view import View
 from changeover.objects import Obj, controller, deleting, finalizers, label, query, uid
-from changeover.records import Pin
+from changeover.records import ObjectRef
 from changeover.words import count, some
 
 SHORT_GRACE = 1  # never 0, which would hide pods that still run
 
 
-async def keep(ctx: Context, pin: Pin, seen: Obj | None = None) -> Obj | None:
+async def add_finalizer(ctx: Context, pin: ObjectRef, seen: Obj | None = None) -> Obj | None:
     """With our finalizer on it, a deleted owner is ignored by its operator and its pods are left to us."""
 
     def change(obj: Obj) -> Obj | None:
@@ -25,13 +25,13 @@ async def keep(ctx: Context, pin: Pin, seen: Obj | None = None) -> Obj | None:
     return await ctx.kube.edit(ctx.op.query(pin), pin.uid, change, seen)
 
 
-async def hide(ctx: Context, cluster: Pin) -> None:
+async def detach(ctx: Context, cluster: ObjectRef) -> None:
     """Without its origin label, a RayService's cluster is never seen by KubeRay's deletion timer."""
     labels = {"metadata": {"labels": {ray.ORIGIN: None, names.HOLD: ctx.op.uid}}}
     await ctx.kube.edit(ctx.op.query(cluster), cluster.uid, lambda obj: labels if label(obj, ray.ORIGIN) else None)
 
 
-async def hurry(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:
+async def delete_pods(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:
     """Deletes these owners' pods. Only a pod's first delete sets its grace, so we must be first."""
     groups = {uid(o): ray.groups(o["spec"]) if o["kind"] == "RayCluster" else {} for o in owners}
 
@@ -47,16 +47,16 @@ def left_over(listed: list[Obj]) -> str | None:
     return f"waiting for {count(len(listed), 'pod')} to go: {some(map(pods.why_not_gone, listed))}" if listed else None
 
 
-async def empty(ctx: Context, pins: list[Pin], selectors: list[str]) -> None:
-    """Deletes held owners and then their pods, and returns when no pod is left. The holds stay on."""
-    owners = [obj for obj in await asyncio.gather(*(keep(ctx, pin) for pin in pins)) if obj]
+async def delete_with_pods(ctx: Context, pins: list[ObjectRef], selectors: list[str]) -> None:
+    """Deletes these owners and then their pods, and returns when no pod is left. Our finalizer stays on."""
+    owners = [obj for obj in await asyncio.gather(*(add_finalizer(ctx, pin) for pin in pins)) if obj]
     await in_batches(ctx.kube.delete(query(obj), uid(obj)) for obj in owners if not deleting(obj))
-    hurried: set[str] = set()
+    deleted: set[str] = set()
 
     async def gone(view: View) -> str | None:
         listed = await ctx.pods(selectors, view)
-        await hurry(ctx.kube, owners, [pod for pod in listed if uid(pod) not in hurried])
-        hurried.update(map(uid, listed))
+        await delete_pods(ctx.kube, owners, [pod for pod in listed if uid(pod) not in deleted])
+        deleted.update(map(uid, listed))
         return left_over(listed)
 
     await ctx.until(gone)

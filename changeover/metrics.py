@@ -11,7 +11,7 @@ OPERATIONS = Counter("changeover_operations", "Operations that ended", ["kind", 
 STEP_SECONDS = Histogram(
     "changeover_step_seconds", "Time per step", ["step"], buckets=(0.05, 0.25, 1, 5, 30, 120, 600, 3600)
 )
-OLDEST_HOLD = Gauge("changeover_oldest_hold_seconds", "Age of the oldest operation that holds an object's turn")
+OLDEST_HOLD = Gauge("changeover_oldest_hold_seconds", "Age of the oldest operation that has an object's lock")
 API_REQUESTS = Counter("changeover_api_requests", "Calls to the API server, its pod proxy included", ["method"])
 FORCED_DRAINS = Counter("changeover_forced_drains", "Drains that reached their deadline")
 CUT_CHECKPOINTS = Counter("changeover_cut_checkpoints", "Jobs that were still saving at their deadline")

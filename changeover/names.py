@@ -11,10 +11,10 @@ FINISHED_INDEXES = "changeover.io/finished-indexes"  # "rerun" or "keep"
 GIT_IGNORES = "changeover.io/git-ignores"
 
 # Set by us.
-SUSPENDED = "changeover.io/suspended"  # annotation on the target: a records.Mark
+SUSPENDED = "changeover.io/suspended"  # annotation on the target: a records.SuspendRecord
 HOLD = "changeover.io/hold"  # a finalizer, and a label that gives the target's UID
 GUARDED = "changeover.io/guarded"  # label on a RayCluster that carries the guard's finalizer
-LEDGER = "changeover.io/ledger"  # annotation on the Lease: a records.Ledger
-TURN = "changeover.io/turn"  # label on the Lease: "busy" or "free"
+LOCK_RECORD = "changeover.io/ledger"  # annotation on the Lease: a records.LockRecord
+LOCK_STATE = "changeover.io/turn"  # label on the Lease: "busy" or "free"
 STAGED = "changeover.io/staged"  # the type of a Secret that a request may name
 GATE = "changeover-gate"  # the Serve application that keeps KubeRay from switching

@@ -37,7 +37,7 @@ class Stored(Data):
         return self.model_dump_json(exclude_defaults=True)
 
 
-class Pin(Data):
+class ObjectRef(Data):
     """One particular object. Names are reused; UIDs are not."""
 
     kind: str
@@ -49,7 +49,7 @@ class Pin(Data):
         return cls(kind=obj["kind"], name=name(obj), uid=uid(obj))
 
 
-class Mark(Stored):
+class SuspendRecord(Stored):
     """Left on a target by suspend, for resume."""
 
     restore: dict[str, bool | None] = {}
@@ -86,18 +86,18 @@ class Stop(Data):
 
     run: str = ""
     """What tells this run from the next."""
-    holds: list[Pin] = []
+    holds: list[ObjectRef] = []
     """Owners of pods, which we keep with a finalizer until their pods are gone."""
     pods: list[str] = []
     """Label selectors for the run's pods."""
     spec: dict[str, Any] = {}
     """The fields to set on the target. Empty if it is not ours to suspend."""
-    mark: Mark | None = None
+    mark: SuspendRecord | None = None
     flag_last: bool = False
     """Asking for suspension would at once delete the pods or free their quota, so the work is ended first."""
     workload: str | None = None
     """The UID of the Workload that we deactivated."""
-    cluster: Pin | None = None
+    cluster: ObjectRef | None = None
     notice: Literal["jobs", "requests", "pods"] | None = None
     """Who is given time: Ray jobs, Serve's running requests, or pods, within their own grace period."""
     saving: Saving = Saving()
@@ -113,7 +113,7 @@ class Roll(Data):
     """A change to a RayService. The specs themselves are in a Secret."""
 
     effect: Literal["new cluster", "in place", "nothing"]
-    old: Pin
+    old: ObjectRef
     ours: bool = True
     """Whether we make the change, or only guard someone else's."""
     generation: int = 0
@@ -125,7 +125,7 @@ class Roll(Data):
     linger: float = 0
     """The least time for which a cluster is kept after losing its traffic."""
     saved: bool = False
-    new: Pin | None = None
+    new: ObjectRef | None = None
     enough: int = 1
     """How many ready endpoints the new cluster must have."""
     opened: bool = False
@@ -135,7 +135,7 @@ class Roll(Data):
     reverted_at: datetime | None = None
     """When the old spec was put back. It is unset in the end if the old applications do not run."""
     back: bool = False
-    leaving: Pin | None = None
+    leaving: ObjectRef | None = None
     """The cluster that is losing its traffic: the old one, or the new one on the way back."""
     left_at: datetime | None = None
     deadline: datetime | None = None
@@ -148,8 +148,8 @@ class Revival(Data):
     """What tells this failure from a later one."""
     spec: dict[str, Any] = {}
     """The fields to set on the target first."""
-    mark: Mark | None = None
-    remove: list[Pin] = []
+    mark: SuspendRecord | None = None
+    remove: list[ObjectRef] = []
     """The old run's Jobs and Workloads."""
     queued: bool = False
     """Whether Kueue must admit it again."""
@@ -157,7 +157,7 @@ class Revival(Data):
     def spec_patch(self, target: Obj) -> Patch | None:
         spec = {field: value for field, value in self.spec.items() if target["spec"].get(field) != value}
         body: Obj = {"spec": spec} if spec else {}
-        if self.mark and Mark.on(target) != self.mark:
+        if self.mark and SuspendRecord.on(target) != self.mark:
             body["metadata"] = {"annotations": {names.SUSPENDED: self.mark.text()}}
         return Patch(target, body) if body else None
 
@@ -173,19 +173,19 @@ class Plan(Data):
     start: bool = False
     adopt: dict[str, str] | None = None
     """The runtime's images, if a TrainJob is to adopt them."""
-    replaced: list[Pin] | None = None
+    replaced: list[ObjectRef] | None = None
     """What adopting deletes."""
     digests: dict[str, str] = {}
     """The bytes that each image pulled before the suspend."""
     needs_quota: bool = False
     revive: Revival | None = None
-    rerun: list[Pin] = []
+    rerun: list[ObjectRef] = []
     """The Jobs to replace, so that their finished indexes run again."""
     roll: Roll | None = None
 
 
-class Ticket(Data):
-    """A claim on an object's turn."""
+class Claim(Data):
+    """A workflow's claim to an object's lock."""
 
     workflow_id: str
     run_id: str
@@ -203,18 +203,18 @@ class Operation(Data):
     id: str
     action: str
     input: dict[str, Any]
-    ticket: Ticket
+    ticket: Claim
     result: Result
     uid: str = ""
     plan: Plan = Plan()
     phase: Literal["queued", "planned", "committing", "committed", "freed", "starting"] = "queued"
     revision: int = 0
-    """How often it has been written down. A retried step prefers the Lease's copy if that is newer."""
+    """How often it has been saved. A retried step prefers the Lease's copy if that is newer."""
     settle: float = 0
     """How long to leave for earlier requests to join the queue."""
     must_finish: bool = False
     taken_from: str | None = None
-    """The run whose turn this one took over, to finish or undo its work."""
+    """The run whose lock this one took over, to finish or undo its work."""
 
     @cached_property
     def request(self) -> requests.ObjectRequest:
@@ -253,7 +253,7 @@ class Operation(Data):
         if self.result.lost_work:
             self.result.outcome = "forced"
 
-    def query(self, pin: Pin) -> Query:
+    def query(self, pin: ObjectRef) -> Query:
         return Query(pin.kind, self.namespace, pin.name)
 
     def note(self, *notes: str) -> None:
@@ -273,18 +273,18 @@ class Entry(Data):
     id: str
 
 
-class Ledger(Stored):
+class LockRecord(Stored):
     """The contents of an object's Lease."""
 
     target: str
     owner: dict[str, str]
-    queue: list[Ticket] = []
+    queue: list[Claim] = []
     holder: Operation | None = None
     past: list[Entry] = []
 
     @classmethod
     def on(cls, lease: Obj) -> Self:
-        ledger = cls.read(lease, names.LEDGER)
-        if not ledger:
-            raise Refused(f"lease/{name(lease)} has lost its {names.LEDGER} annotation; delete it")
-        return ledger
+        record = cls.read(lease, names.LOCK_RECORD)
+        if not record:
+            raise Refused(f"lease/{name(lease)} has lost its {names.LOCK_RECORD} annotation; delete it")
+        return record

@@ -133,11 +133,11 @@ class Env:
         log = self.folder / "writes"
         return [json.loads(line) for line in log.read_text().splitlines()] if log.exists() else []
 
-    async def expire_turn(self, target):
+    async def expire_lock(self, target):
         """Ages the Lease, as a minute with no worker would."""
 
-        def age(ledger):
-            ledger.holder.ticket.renewed -= EXPIRY
+        def age(record):
+            record.holder.ticket.renewed -= EXPIRY
 
         await lease.update(self.kube, lease.where(self.ns, uid(await self.get(target))), age)
 
@@ -295,8 +295,8 @@ class Env:
         """The object's past operations, once there are this many."""
 
         async def recorded():
-            ledger = await lease.read(self.kube, self.ns, uid(await self.get(target)))
-            return ledger.past if ledger and len(ledger.past) >= count else None
+            record = await lease.read(self.kube, self.ns, uid(await self.get(target)))
+            return record.past if record and len(record.past) >= count else None
 
         return await eventually(recorded)
 

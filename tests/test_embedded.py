@@ -243,7 +243,7 @@ async def test_an_operation_whose_server_was_killed_is_finished_after_the_token_
     await env.until(target, lambda s: flagged(s.target))
     os.kill(embedded.server["pid"], signal.SIGKILL)
     await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
-    await env.expire_turn(target)
+    await env.expire_lock(target)
 
     assert (await embedded.cli("ui", KUBECONFIG=files.write(files.worker))).status == 0
 

@@ -12,7 +12,7 @@ import pytest_asyncio
 
 from changeover.embedded import programs
 from changeover.plans import endings
-from changeover.ray.agent import Helper
+from changeover.ray.agent import Agent
 from changeover.ray.survey import Survey
 from changeover.records import Saving, Stop
 from tests.harness import eventually
@@ -222,7 +222,7 @@ async def test_a_job_that_has_gone_has_exited_but_one_whose_supervisor_is_strang
     settings |= {"signal_name": "SIGTERM", "log_text": None, "logged_at": []}
     async with suspending(cluster, f"python {script(tmp_path, CHANGED_SUPERVISOR)}", "is up"):
         for_gone, for_changed = (
-            Helper(cluster, uuid.uuid4().hex, "Checkpoint", jobs={job: None}, **settings) for job in ("gone", "changed")
+            Agent(cluster, uuid.uuid4().hex, "Checkpoint", jobs={job: None}, **settings) for job in ("gone", "changed")
         )
         await asyncio.gather(for_gone.start(), for_changed.start())
 
@@ -359,21 +359,21 @@ async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(
         return [app["status"] for app in (await cluster.serve())["applications"].values()] == ["RUNNING"]
 
     async def open_connections(number):
-        return (await helper.report()).get("open") == number
+        return (await agent.report()).get("open") == number
 
     await eventually(running)
     idle, streaming = await eventually(connect), connect()
-    helper = Helper(cluster, uuid.uuid4().hex, "Drain", ports=[port])
-    await helper.start()
-    assert await eventually(helper.report) == {"proxies": 1}
+    agent = Agent(cluster, uuid.uuid4().hex, "Drain", ports=[port])
+    await agent.start()
+    assert await eventually(agent.report) == {"proxies": 1}
     stream = get(streaming, "/?stream=8")
 
-    await helper.go()
+    await agent.go()
 
     await eventually(lambda: open_connections(1))
     assert idle.sock.recv(1) == b""
     assert connect() is None  # served, and told to close
     assert (await asyncio.to_thread(stream.read)).endswith(b"v1")
     await eventually(lambda: open_connections(0))
-    await helper.stop()
+    await agent.stop()
     assert await eventually(connect)

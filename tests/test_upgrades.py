@@ -16,7 +16,7 @@ from temporalio.worker import Replayer
 from changeover import Refused, names
 from changeover.activities.step import STEPS
 from changeover.objects import walk as objects_in
-from changeover.records import Ledger, Mark, Operation
+from changeover.records import LockRecord, Operation, SuspendRecord
 from changeover.worker.plugin import WORKFLOWS
 from tests.faults.paths import PATHS, walk
 from tests.harness import eventually
@@ -69,11 +69,11 @@ async def test_a_released_history_replays_and_its_records_load_whole(file):
                     assert scheduled.activity_type.name in {step.name for step in STEPS}
                     assert Operation.model_validate(value).model_dump(mode="json", exclude_defaults=True) == value
     for annotations in recorded["records"]:
-        for key, model in ((names.LEDGER, Ledger), (names.SUSPENDED, Mark)):
+        for key, model in ((names.LOCK_RECORD, LockRecord), (names.SUSPENDED, SuspendRecord)):
             if record := model.read({"metadata": {"annotations": annotations}}, key):
                 assert json.loads(record.text()) == json.loads(annotations[key])
 
 
 def test_a_record_from_a_newer_release_is_refused_not_misread():
     with pytest.raises(Refused, match="from a newer release"):
-        Mark.on({"metadata": {"name": "x", "annotations": {names.SUSPENDED: '{"version": 2}'}}})
+        SuspendRecord.on({"metadata": {"name": "x", "annotations": {names.SUSPENDED: '{"version": 2}'}}})

@@ -52,7 +52,7 @@ def make_worker(client: Client, task_queue: str, plugin: ChangeoverPlugin) -> Wo
         task_queue=task_queue,
         plugins=[plugin],
         build_id=f"changeover {version('changeover')}",  # the default hashes every module, for a third of a second
-        # Steps mostly wait. With few slots, those that wait for a turn would starve the one that holds it.
+        # Steps mostly wait. With few slots, those that wait for a lock would starve the one that has it.
         max_concurrent_activities=5000,
         max_cached_workflows=300,
         max_heartbeat_throttle_interval=timedelta(seconds=1),

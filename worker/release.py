@@ -10,16 +10,16 @@ from changeover.api.results import Result
 from changeover.kube.client import Kube
 from changeover.lock import lease
 from changeover.objects import Query, now, query
-from changeover.records import EXPIRY, Ledger, Operation, Ticket
+from changeover.records import EXPIRY, Claim, LockRecord, Operation
 from changeover.words import span
 from changeover.workflows.recover import recover
-from changeover.workflows.runner import Turn
+from changeover.workflows.runner import Runner
 from changeover.workflows.sequences import undo
 
 Say = Callable[[str], None]
 
 
-class Directly(Turn):
+class Directly(Runner):
     def __init__(self, op: Operation, kube: Kube, say: Say) -> None:
         super().__init__(op)
         self._kube, self._say, self._said = kube, say, ""
@@ -36,23 +36,23 @@ class Directly(Turn):
 
 
 async def release(kube: Kube, scope: str, say: Say, *, target: str | None = None, force: bool = False) -> list[Result]:
-    """Finishes or undoes each operation whose turn has expired, or with `force`, each that holds one."""
+    """Finishes or undoes each operation whose lock has expired, or with `force`, each that has one."""
     orphans = []
     for obj in await kube.list(Query("Lease", scope, labels=lease.BUSY)):
         try:
-            ledger = Ledger.on(obj)
+            record = LockRecord.on(obj)
         except Refused as error:
             say(str(error))
             continue
-        if target not in (None, ledger.target):
+        if target not in (None, record.target):
             continue
-        if expired := [ticket.run_id for ticket in ledger.queue if ticket.expired]:
+        if expired := [ticket.run_id for ticket in record.queue if ticket.expired]:
             await lease.update(kube, query(obj), lambda fresh, runs=expired: lease.drop(fresh, runs))  # type: ignore[misc]
-        if (op := ledger.holder) and (force or op.ticket.expired):
+        if (op := record.holder) and (force or op.ticket.expired):
             orphans.append(op)
         elif op and target:
             raise Refused(
-                f"{op.ticket.workflow_id} still holds it. A turn expires {span(EXPIRY.total_seconds())} after its "
+                f"{op.ticket.workflow_id} still has its lock, which expires {span(EXPIRY.total_seconds())} after its "
                 "worker stops; --force takes it now"
             )
     return list(await asyncio.gather(*(_recover(kube, op, say) for op in orphans)))
@@ -60,5 +60,5 @@ async def release(kube: Kube, scope: str, say: Say, *, target: str | None = None
 
 async def _recover(kube: Kube, op: Operation, say: Say) -> Result:
     op.taken_from = op.ticket.run_id
-    op.ticket = Ticket(workflow_id="changeover release", run_id=str(uuid.uuid4()), started=now())
+    op.ticket = Claim(workflow_id="changeover release", run_id=str(uuid.uuid4()), started=now())
     return await Directly(op, kube, say).run(recover, undo)

@@ -23,7 +23,7 @@ from changeover.kube.view import View
 from changeover.lock import lease, sweep
 from changeover.objects import Obj, Query, controller, deleting, finalizers, namespace, now, query, ref, uid
 from changeover.plans.guard import GUARDED
-from changeover.records import Ledger, Ticket
+from changeover.records import Claim, LockRecord
 
 log = logging.getLogger(__name__)
 
@@ -54,15 +54,15 @@ class Watchman:
         for scope in self.scopes():
             for obj in await self.kube.list(Query("Lease", scope, labels=lease.BUSY)):
                 with suppress(Refused):  # a newer release's record is for a newer worker
-                    oldest = max(oldest, await self._tend(obj, Ledger.on(obj)))
+                    oldest = max(oldest, await self._recover_if_orphaned(obj, LockRecord.on(obj)))
         metrics.OLDEST_HOLD.set(oldest)
         await asyncio.sleep(ROUND_SECONDS)
 
-    async def _tend(self, obj: Obj, ledger: Ledger) -> float:
+    async def _recover_if_orphaned(self, obj: Obj, record: LockRecord) -> float:
         """Returns the age of the hold."""
-        if dead := [ticket.run_id for ticket in ledger.queue if await self._dead(ticket)]:
+        if dead := [ticket.run_id for ticket in record.queue if await self._dead(ticket)]:
             await lease.update(self.kube, query(obj), lambda fresh: lease.drop(fresh, dead))
-        if not (op := ledger.holder):
+        if not (op := record.holder):
             return 0
         if await self._dead(op.ticket):
             # The list may be a moment old, and a workflow that ended well has left by now.
@@ -74,7 +74,7 @@ class Watchman:
                 )
         return (now() - op.result.started_at).total_seconds()
 
-    async def _dead(self, ticket: Ticket) -> bool:
+    async def _dead(self, ticket: Claim) -> bool:
         """A workflow on another Temporal server is known only by whether it renews its ticket."""
         try:
             found = await self.client.get_workflow_handle(ticket.workflow_id, run_id=ticket.run_id).describe()
@@ -103,15 +103,15 @@ class Watchman:
         self._not_before = {cause: when for cause, when in self._not_before.items() if cause in self._first_seen}
         for target, cause in causes:
             if cause:
-                await self._attend(target, cause, cap)
+                await self._start_guard(target, cause, cap)
         await view.changed(1)
 
-    async def _attend(self, target: Obj, cause: str, cap: float) -> None:
+    async def _start_guard(self, target: Obj, cause: str, cap: float) -> None:
         due = self._not_before.get(cause, self._first_seen[cause] + 4 * kind_of(target["kind"]).patience)
         if time.monotonic() < due:
             return
-        ledger = await lease.read(self.kube, namespace(target), uid(target))
-        if ledger and ledger.holder:  # the change is an operation's of ours, or is already being guarded
+        record = await lease.read(self.kube, namespace(target), uid(target))
+        if record and record.holder:  # the change is an operation's of ours, or is already being guarded
             self._not_before[cause] = time.monotonic() + 1
             return
         request = Guard(target=ref(target), namespace=namespace(target), uid=uid(target), by="guard", cap=cap)

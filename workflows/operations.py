@@ -6,7 +6,7 @@ from temporalio import workflow
 
 from changeover.api import requests
 from changeover.workflows import sequences
-from changeover.workflows.runner import Turn
+from changeover.workflows.runner import Runner
 from changeover.workflows.temporal import operate
 
 
@@ -30,13 +30,13 @@ class Restart:
     async def run(self, *request: Any) -> dict[str, Any]:
         return await operate(requests.Restart, request, self.restart)
 
-    async def restart(self, turn: Turn) -> None:
-        if turn.op.plan.roll:
-            await sequences.roll(turn)
-        if turn.op.plan.stop and not turn.op.plan.roll:
-            await sequences.stop(turn)
-        if turn.op.plan.start:
-            await sequences.start(turn)
+    async def restart(self, runner: Runner) -> None:
+        if runner.op.plan.roll:
+            await sequences.roll(runner)
+        if runner.op.plan.stop and not runner.op.plan.roll:
+            await sequences.stop(runner)
+        if runner.op.plan.start:
+            await sequences.start(runner)
 
 
 @workflow.defn(name="Rollout", sandboxed=False)
@@ -45,7 +45,7 @@ class Rollout:
 
     @workflow.run
     async def run(self, *request: Any) -> dict[str, Any]:
-        return await operate(requests.Rollout, request, lambda turn: sequences.roll(turn, lambda: self.promoted))
+        return await operate(requests.Rollout, request, lambda runner: sequences.roll(runner, lambda: self.promoted))
 
     @workflow.signal
     def promote(self, *_: Any) -> None:
@@ -58,11 +58,11 @@ class Guard:
     async def run(self, *request: Any) -> dict[str, Any]:
         return await operate(requests.Guard, request, self.guard)
 
-    async def guard(self, turn: Turn) -> None:
-        if turn.op.plan.roll:
-            await sequences.roll(turn)
-        elif turn.op.plan.stop:
-            await sequences.stop_for_guard(turn)
+    async def guard(self, runner: Runner) -> None:
+        if runner.op.plan.roll:
+            await sequences.roll(runner)
+        elif runner.op.plan.stop:
+            await sequences.stop_for_guard(runner)
         else:
-            await sequences.set_going(turn)
-            turn.op.result.summary = "its JobSet was made to follow it"
+            await sequences.unsuspend(runner)
+            runner.op.result.summary = "its JobSet was made to follow it"

@@ -9,24 +9,24 @@ from temporalio.exceptions import ApplicationError
 from changeover.activities.locking import take_over
 from changeover.records import Operation
 from changeover.workflows import sequences
-from changeover.workflows.runner import Cancelled, Turn
+from changeover.workflows.runner import Cancelled, Runner
 from changeover.workflows.temporal import InTemporal, ticket
 
 
-async def recover(turn: Turn) -> None:
-    turn.commit()
-    await turn.do(take_over)
-    op = turn.op
-    turn.op.note("its workflow had ended, and it was recovered from its Lease")
+async def recover(runner: Runner) -> None:
+    runner.commit()
+    await runner.do(take_over)
+    op = runner.op
+    runner.op.note("its workflow had ended, and it was recovered from its Lease")
     if not op.committed:
         raise Cancelled("its workflow ended before the commit point, so it was undone")
     if op.plan.roll:
-        await sequences.finish_roll(turn)
+        await sequences.finish_roll(runner)
     elif op.plan.stop and op.phase != "starting":
-        await sequences.finish_stop(turn)
+        await sequences.finish_stop(runner)
     if op.plan.start:
-        await sequences.set_going(turn)
-        turn.op.result.summary = "resumed; nobody waited for it to run"
+        await sequences.unsuspend(runner)
+        runner.op.result.summary = "resumed; nobody waited for it to run"
 
 
 @workflow.defn(name="Recover", sandboxed=False)

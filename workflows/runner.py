@@ -1,11 +1,11 @@
-"""An operation's hold on its object, and the rules on cancelling, whether or not Temporal runs the steps."""
+"""Runs an operation's steps, with or without Temporal, and decides when a cancel can still be honoured."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
-from changeover.activities import locking as steps
+from changeover.activities import locking
 from changeover.activities.step import Step
 from changeover.api.errors import Failed, Refused
 from changeover.api.results import Result
@@ -17,11 +17,11 @@ class Cancelled(Exception):
     """A cancel arrived at a point where it can still be honoured."""
 
 
-Sequence = Callable[["Turn"], Awaitable[None]]
+Sequence = Callable[["Runner"], Awaitable[None]]
 _OUTCOMES: dict[type, Literal["refused", "cancelled"]] = {Refused: "refused", Cancelled: "cancelled"}
 
 
-class Turn(ABC):
+class Runner(ABC):
     def __init__(self, op: Operation) -> None:
         self.op = op
         self.cancelled = False
@@ -32,14 +32,14 @@ class Turn(ABC):
 
     def commit(self) -> None:
         """The last moment for a cancel. From here on one is put off, and no fault makes a step give up."""
-        self.heed_cancel()
+        self.raise_if_cancelled()
         self.op.must_finish = True
 
     def relax(self) -> None:
         """What had to be finished is finished."""
         self.op.must_finish = False
 
-    def heed_cancel(self) -> None:
+    def raise_if_cancelled(self) -> None:
         if self.cancelled and not self.op.must_finish:
             resumed = self.op.result.started is not None
             raise Cancelled("it was resumed, and the wait for it was cancelled" if resumed else "it was cancelled")
@@ -49,17 +49,17 @@ class Turn(ABC):
 
     async def run(self, body: Sequence, undo: Sequence) -> Result:
         """Runs an operation to a clean end, whatever that end is."""
-        last = steps.end
+        last = locking.end
         try:
             try:
                 await body(self)
             except (Refused, Failed, Cancelled) as error:
                 await self._give_up(error, undo)
         except Overtaken:
-            last = steps.hear_outcome
+            last = locking.hear_outcome
         self.op.must_finish = self.op.phase != "queued"
         self.cancelled = False
-        with suppress(Refused, Failed):  # a request that never got a turn has nothing that must be recorded
+        with suppress(Refused, Failed):  # a request that never got the lock has nothing that must be recorded
             await self.do(last)
         return self.op.result
 

@@ -2,109 +2,108 @@
 
 from collections.abc import Callable
 
-from changeover.activities import checkpoint, drain, prepare, resume, retire, revive, rollout, suspend
-from changeover.activities import locking as turns
+from changeover.activities import checkpoint, drain, locking, prepare, resume, retire, revive, rollout, suspend
 from changeover.api.requests import Rollout
-from changeover.workflows.runner import Turn
+from changeover.workflows.runner import Runner
 
 
-async def stop(turn: Turn) -> None:
-    if turn.op.stop.notice == "jobs":
-        await turn.do(prepare.prepare)
-    if turn.op.stop.saving.wait:
-        await turn.do(prepare.await_checkpoint)
-    await finish_stop(turn)
+async def stop(runner: Runner) -> None:
+    if runner.op.stop.notice == "jobs":
+        await runner.do(prepare.prepare)
+    if runner.op.stop.saving.wait:
+        await runner.do(prepare.await_checkpoint)
+    await finish_stop(runner)
 
 
-async def stop_for_guard(turn: Turn) -> None:
+async def stop_for_guard(runner: Runner) -> None:
     """Someone else has passed the commit point already, so nothing can refuse."""
-    if turn.op.stop.saving.wait:
-        turn.commit()
-        await turn.do(prepare.await_checkpoint)
-    await finish_stop(turn)
+    if runner.op.stop.saving.wait:
+        runner.commit()
+        await runner.do(prepare.await_checkpoint)
+    await finish_stop(runner)
 
 
-async def finish_stop(turn: Turn) -> None:
-    turn.commit()
-    if turn.op.stop.notice == "pods":
-        await turn.do(suspend.commit_and_watch_pods)
+async def finish_stop(runner: Runner) -> None:
+    runner.commit()
+    if runner.op.stop.notice == "pods":
+        await runner.do(suspend.commit_and_watch_pods)
     else:
-        await turn.do(suspend.commit)
-    if turn.op.stop.notice == "jobs":
-        await turn.do(checkpoint.checkpoint)
-    if turn.op.stop.notice == "requests":
-        await turn.do(drain.drain_for_suspend)
-    await turn.do(suspend.tear_down)
+        await runner.do(suspend.commit)
+    if runner.op.stop.notice == "jobs":
+        await runner.do(checkpoint.checkpoint)
+    if runner.op.stop.notice == "requests":
+        await runner.do(drain.drain_for_suspend)
+    await runner.do(suspend.tear_down)
 
 
-async def set_going(turn: Turn) -> None:
-    if turn.op.plan.revive and turn.op.phase != "starting":
-        turn.commit()
-        await turn.do(revive.revive)
-    if turn.op.phase != "starting":
-        await turn.do(resume.await_rest)
-    turn.commit()
-    if turn.op.plan.adopt is not None:
-        await turn.do(resume.adopt)
-    await turn.do(resume.start)
-    turn.relax()
+async def unsuspend(runner: Runner) -> None:
+    if runner.op.plan.revive and runner.op.phase != "starting":
+        runner.commit()
+        await runner.do(revive.revive)
+    if runner.op.phase != "starting":
+        await runner.do(resume.await_rest)
+    runner.commit()
+    if runner.op.plan.adopt is not None:
+        await runner.do(resume.adopt)
+    await runner.do(resume.start)
+    runner.relax()
 
 
-async def start(turn: Turn) -> None:
-    await set_going(turn)
-    await turn.do(resume.await_running)
-    while turn.op.plan.needs_quota:
-        await turn.do(turns.step_aside)
-        await turn.waiting_for_quota()
-        await turn.do(resume.await_quota)
-        if turn.op.plan.needs_quota:
+async def start(runner: Runner) -> None:
+    await unsuspend(runner)
+    await runner.do(resume.await_running)
+    while runner.op.plan.needs_quota:
+        await runner.do(locking.step_aside)
+        await runner.waiting_for_quota()
+        await runner.do(resume.await_quota)
+        if runner.op.plan.needs_quota:
             return
-        await turn.do(turns.begin)
-        await turn.do(resume.await_running)
+        await runner.do(locking.begin)
+        await runner.do(resume.await_running)
 
 
-async def roll(turn: Turn, promoted: Callable[[], bool] = bool) -> None:
-    request = turn.op.request if isinstance(turn.op.request, Rollout) else None
-    if turn.op.roll.final:
-        turn.commit()
-    await turn.do(rollout.change)
-    if turn.op.roll.effect == "new cluster":
-        await turn.do(rollout.await_ready)
+async def roll(runner: Runner, promoted: Callable[[], bool] = bool) -> None:
+    request = runner.op.request if isinstance(runner.op.request, Rollout) else None
+    if runner.op.roll.final:
+        runner.commit()
+    await runner.do(rollout.change)
+    if runner.op.roll.effect == "new cluster":
+        await runner.do(rollout.await_ready)
         if request and request.pause and not promoted():
-            await turn.do(rollout.pause, until=promoted)
-            await turn.do(rollout.await_ready)
-        await turn.do(rollout.switch)
-        await turn.do(drain.await_endpoints)
-    elif not turn.op.roll.final:
-        await turn.do(rollout.await_deployed)
-    if request and request.bake and not turn.op.roll.final:
-        await turn.do(rollout.bake)
-    if turn.op.roll.leaving:
-        await turn.do(drain.drain)
-    await finish_roll(turn)
+            await runner.do(rollout.pause, until=promoted)
+            await runner.do(rollout.await_ready)
+        await runner.do(rollout.switch)
+        await runner.do(drain.await_endpoints)
+    elif not runner.op.roll.final:
+        await runner.do(rollout.await_deployed)
+    if request and request.bake and not runner.op.roll.final:
+        await runner.do(rollout.bake)
+    if runner.op.roll.leaving:
+        await runner.do(drain.drain)
+    await finish_roll(runner)
 
 
-async def finish_roll(turn: Turn) -> None:
-    turn.commit()
-    if turn.op.roll.effect == "new cluster":
-        await turn.do(retire.condemn)
-        await turn.do(suspend.tear_down)
-    if not turn.op.roll.back:
-        await turn.do(rollout.remember)
+async def finish_roll(runner: Runner) -> None:
+    runner.commit()
+    if runner.op.roll.effect == "new cluster":
+        await runner.do(retire.condemn)
+        await runner.do(suspend.tear_down)
+    if not runner.op.roll.back:
+        await runner.do(rollout.remember)
 
 
-async def go_back(turn: Turn) -> None:
-    await turn.do(retire.turn_back)
-    if turn.op.roll.leaving and not turn.op.plan.stop:
-        await turn.do(drain.await_endpoints)
-    if turn.op.roll.leaving and not turn.op.plan.stop:
-        await turn.do(drain.drain)
-    await finish_roll(turn)
+async def go_back(runner: Runner) -> None:
+    await runner.do(retire.turn_back)
+    if runner.op.roll.leaving and not runner.op.plan.stop:
+        await runner.do(drain.await_endpoints)
+    if runner.op.roll.leaving and not runner.op.plan.stop:
+        await runner.do(drain.drain)
+    await finish_roll(runner)
 
 
-async def undo(turn: Turn) -> None:
+async def undo(runner: Runner) -> None:
     """Takes back whatever was done before the commit point."""
-    if turn.op.plan.roll:
-        await go_back(turn)
-    elif turn.op.plan.stop and turn.op.phase == "planned":
-        await turn.do(prepare.stand_down)
+    if runner.op.plan.roll:
+        await go_back(runner)
+    elif runner.op.plan.stop and runner.op.phase == "planned":
+        await runner.do(prepare.stand_down)

@@ -12,14 +12,14 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from changeover.activities import locking as steps
+from changeover.activities import locking
 from changeover.activities.step import Step
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Model, ObjectRequest
 from changeover.api.results import Result
 from changeover.lock.lease import Overtaken
-from changeover.records import Operation, Ticket
-from changeover.workflows.runner import Sequence, Turn
+from changeover.records import Claim, Operation
+from changeover.workflows.runner import Runner, Sequence
 from changeover.workflows.sequences import undo
 
 HEARTBEAT = timedelta(seconds=6)
@@ -36,14 +36,14 @@ def parse(model: type[Model], arguments: tuple[Any, ...]) -> Any:
         raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
 
 
-def ticket() -> Ticket:
+def ticket() -> Claim:
     info = workflow.info()
-    return Ticket(workflow_id=info.workflow_id, run_id=info.run_id, started=info.workflow_start_time)
+    return Claim(workflow_id=info.workflow_id, run_id=info.run_id, started=info.workflow_start_time)
 
 
-class InTemporal(Turn):
+class InTemporal(Runner):
     async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
-        self.heed_cancel()
+        self.raise_if_cancelled()
         workflow.set_current_details(f"**{self.op.action} {self.op.result.target}**: {step.summary}")
         activity = workflow.start_activity(
             step.name,
@@ -62,7 +62,7 @@ class InTemporal(Turn):
             if step.waits and abandon and not activity.done():
                 activity.cancel()
                 await asyncio.gather(activity, return_exceptions=True)
-                self.heed_cancel()
+                self.raise_if_cancelled()
                 return
         try:
             must_finish, self.op = self.op.must_finish, Operation.model_validate(activity.result())
@@ -78,7 +78,7 @@ class InTemporal(Turn):
 
 
 async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: Sequence) -> dict[str, Any]:
-    """The frame of every operation: take the turn and plan, do the body, undo it if it fails, leave."""
+    """The frame of every operation: take the lock and plan, do the body, undo it if it fails, leave."""
     request: ObjectRequest = parse(model, arguments)
     info = workflow.info()
     if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
@@ -97,12 +97,12 @@ async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: 
     late = (workflow.now() - info.workflow_start_time).total_seconds()
     op.settle = 0 if info.parent else min(late, LONGEST_SETTLE)
 
-    async def planned(turn: Turn) -> None:
-        await turn.do(steps.begin)
-        if turn.op.plan.idle:
-            turn.op.result.outcome, turn.op.result.summary = "unchanged", turn.op.plan.idle
+    async def planned(runner: Runner) -> None:
+        await runner.do(locking.begin)
+        if runner.op.plan.idle:
+            runner.op.result.outcome, runner.op.result.summary = "unchanged", runner.op.plan.idle
         else:
-            await body(turn)
+            await body(runner)
 
     return conclude(await InTemporal(op).run(planned, undo))
 

@@ -16,7 +16,7 @@ from changeover.lock.sweep import guard_is_done
 from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
 from changeover.plans.findings import Finding, findings
 from changeover.ray.dashboard import Ray
-from changeover.records import Ledger
+from changeover.records import LockRecord
 
 # Operator: its API group, and how the image of its Deployment ends.
 _OPERATORS = {
@@ -31,29 +31,29 @@ _OPERATORS = {
 async def doctor(call: Invocation, all_namespaces: bool) -> int:
     scope = "" if all_namespaces else call.namespace
     async with call.kube() as kube:
-        exam = _Exam(kube, scope)
-        await exam.permissions()
+        checkup = _Checkup(kube, scope)
+        await checkup.permissions()
         try:
-            await exam.objects()
+            await checkup.objects()
         except ApiError as error:
-            if error.status != 403 or not exam.findings:  # a missing permission has been named already
+            if error.status != 403 or not checkup.findings:  # a missing permission has been named already
                 raise
-        versions = await exam.versions()
+        versions = await checkup.versions()
     lines = [f"{operator}: {version}" for operator, version in versions.items()]
-    lines.append(f"Ray: {exam.reached} of {exam.heads} ready heads can be reached")
-    found = sorted(exam.findings, key=lambda finding: (finding.namespace, finding.object))
+    lines.append(f"Ray: {checkup.reached} of {checkup.heads} ready heads can be reached")
+    found = sorted(checkup.findings, key=lambda finding: (finding.namespace, finding.object))
     lines += [f"{f'{f.namespace}/{f.object}'.lstrip('/')}: {f.problem}\n  mend: {f.mend}" for f in found]
     report = {
         "operators": versions,
-        "ray_heads": exam.heads,
-        "ray_heads_reached": exam.reached,
+        "ray_heads": checkup.heads,
+        "ray_heads_reached": checkup.reached,
         "findings": found,
     }
     call.answer(report, "\n".join(lines if found else [*lines, "Nothing is stuck."]))
     return int(bool(found))
 
 
-class _Exam:
+class _Checkup:
     def __init__(self, kube: Kube, scope: str) -> None:
         self.kube, self.scope = kube, scope
         self.findings: list[Finding] = []
@@ -106,15 +106,15 @@ class _Exam:
         known = set(map(uid, found))
         for obj in await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY)):
             with suppress(Refused):
-                if (op := Ledger.on(obj).holder) and op.uid not in known and op.ticket.expired:
+                if (op := LockRecord.on(obj).holder) and op.uid not in known and op.ticket.expired:
                     self._orphan(obj, f"our {op.action} of the deleted {op.result.target} has no workflow")
                 known.add(op.uid if op else "")
         for cluster in await self.kube.list(Query("RayCluster", self.scope)):
             self.kuberay = annotation(cluster, ray.VERSION) or self.kuberay
             if label(cluster, names.HOLD) not in ("", *known):
-                self._orphan(cluster, "a hold of ours is on it, with no workflow")
+                self._orphan(cluster, "our finalizer or label is on it, and no workflow is running")
             elif deleting(cluster) and label(cluster, names.GUARDED) and await guard_is_done(self.kube, cluster, 60):
-                self._orphan(cluster, "the guard's finalizer holds it, and no worker has let go")
+                self._orphan(cluster, "the guard's finalizer holds it, and no worker has removed that")
 
     def _orphan(self, obj: Obj, problem: str) -> None:
         mend = f"changeover release --expired -n {namespace(obj)}"

@@ -10,7 +10,7 @@ from changeover.lock import lease
 from changeover.objects import Obj, flagged, now, ref, uid
 from changeover.plans.findings import findings
 from changeover.plans.suspend import paused
-from changeover.records import Ledger
+from changeover.records import LockRecord
 from changeover.words import count, some, span
 
 
@@ -18,11 +18,11 @@ from changeover.words import count, some, span
 async def status(call: Invocation, words: tuple[str, ...]) -> None:
     async with call.kube(target(words)) as kube:
         obj = await find(kube, target(words), call.namespace)
-        s, ledger = (
+        s, record = (
             await snapshot(kube, obj, references=True),
             await lease.read(kube, call.namespace, uid(obj)),
         )
-    report = _report(s, ledger)
+    report = _report(s, record)
     lines = [f"{ref(obj)} is {report['state']}, with {count(report['pods'], 'pod')} and {count(report['gpus'], 'GPU')}"]
     lines += [f"{key}: {report[key]}" for key in ("waiting", "operation", "last") if report[key]]
     lines += [f"{key}: {item}" for key in ("queued", "drift") for item in report[key]]
@@ -30,7 +30,7 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
     call.answer(report, "\n".join(lines))
 
 
-def _report(s: Snapshot, ledger: Ledger | None) -> Obj:
+def _report(s: Snapshot, record: LockRecord | None) -> Obj:
     state: str = kind_of(s.target["kind"]).state(s)
     waiting = some(pods.why_not_ready(pod) for pod in s.pods if state == "starting" and not pods.ready(pod))
     if state == "suspended" and s.pods:
@@ -41,7 +41,7 @@ def _report(s: Snapshot, ledger: Ledger | None) -> Obj:
         )
     elif state == "suspended" and not flagged(s.target):
         state = "stuck"
-    op, last = ledger and ledger.holder, ledger.past[-1] if ledger and ledger.past else None
+    op, last = record and record.holder, record.past[-1] if record and record.past else None
     began = span((now() - op.result.started_at).total_seconds()) if op else ""
     return {
         "state": state,
@@ -49,18 +49,18 @@ def _report(s: Snapshot, ledger: Ledger | None) -> Obj:
         "gpus": pods.gpus_held(s.pods),
         "waiting": waiting,
         "operation": op and f"{op.action}, {op.phase}, begun {began} ago ({op.ticket.workflow_id})",
-        "queued": [ticket.workflow_id for ticket in ledger.queue] if ledger else [],
+        "queued": [ticket.workflow_id for ticket in record.queue] if record else [],
         "last": last and f"{last.operation} {last.outcome}: {last.summary}",
         "drift": runtime.drift(s, runtime.live_runtime(s)),
-        "findings": findings(s, ledger),
+        "findings": findings(s, record),
     }
 
 
 @command(OBJECT)
 async def history(call: Invocation, words: tuple[str, ...]) -> None:
     async with call.kube(target(words)) as kube:
-        ledger = await lease.read(kube, call.namespace, uid(await find(kube, target(words), call.namespace)))
-    past = ledger.past if ledger else []
+        record = await lease.read(kube, call.namespace, uid(await find(kube, target(words), call.namespace)))
+    past = record.past if record else []
     rows = [
         (f"{e.started_at.astimezone():%Y-%m-%d %H:%M:%S}", e.by or "-", e.operation, e.outcome, e.summary) for e in past
     ]

@@ -30,9 +30,9 @@ async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) 
         obj, when = await find(kube, request.target, request.namespace), now()
         plan, work = await preview(kube, obj, request, when)
         changes = difference(obj["spec"], await planning.wanted_spec(kube, obj, request, when)) if plan.roll else ""
-        ledger = await lease.read(kube, request.namespace, obj["metadata"]["uid"])
-    if ledger and ledger.holder:
-        plan.notes.append(f"it would first wait for {ledger.holder.ticket.workflow_id}, and then plan again")
+        record = await lease.read(kube, request.namespace, obj["metadata"]["uid"])
+    if record and record.holder:
+        plan.notes.append(f"it would first wait for {record.holder.ticket.workflow_id}, and then plan again")
     effect = plan.roll.effect if plan.roll else None
     lines = [changes] * bool(changes) + [f"{request.action} {request.target}: {plan.idle or effect or 'the plan'}"]
     lines += [f"  {line}" for line in work]

@@ -73,9 +73,13 @@ async def worker(
 
 @command(
     click.Argument(["words"], nargs=-1, metavar="KIND/NAME | --expired | --all"),
-    click.Option(["--force"], is_flag=True, help="Take the object's turn even if it has not expired."),
-    click.Option(["--expired"], is_flag=True, help="Every operation and hold that nothing is working on."),
-    click.Option(["--all", "everything"], is_flag=True, help="Every operation and hold, the guard's included."),
+    click.Option(["--force"], is_flag=True, help="Take the object's lock even if it has not expired."),
+    click.Option(
+        ["--expired"], is_flag=True, help="Whatever no workflow is working on: operations, finalizers, gates."
+    ),
+    click.Option(
+        ["--all", "everything"], is_flag=True, help="Every operation, finalizer and gate, the guard's included."
+    ),
     click.Option(["-A", "--all-namespaces"], is_flag=True, help="Look in every namespace."),
     _NAMESPACES,
     _CAP,
@@ -103,7 +107,7 @@ async def release(
     async with call.kube(named or "") as kube:
 
         async def one(scope: str) -> tuple[list[Result], list[str]]:
-            # What is merely held goes first: a recovery can take as long as a job takes to save.
+            # Stray finalizers go first: a recovery can take as long as a job takes to save.
             freed = [] if named else await sweep(kube, scope, cap)
             results = await recover(kube, scope, show.tell, target=named, force=force or everything)
             if everything:
@@ -117,7 +121,7 @@ async def release(
         [r for listed, _ in done for r in listed],
         [what for _, listed in done for what in listed],
     )
-    lines = [*map(show.headline, results), *(f"let go of {what}" for what in freed)]
+    lines = [*map(show.headline, results), *(f"released {what}" for what in freed)]
     call.answer({"operations": results, "holds": freed}, "\n".join(lines) or "Nothing needed releasing.")
 
 

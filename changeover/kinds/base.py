@@ -6,7 +6,7 @@ from typing import Literal
 
 from changeover import names
 from changeover.objects import Obj, Patch, Query, annotation, flagged, label, managers
-from changeover.records import Mark, Plan, Revival, Stop
+from changeover.records import Plan, Revival, Stop, SuspendRecord
 
 State = Literal["starting", "running", "suspending", "suspended", "finished", "failed", "invalid"]
 
@@ -30,8 +30,8 @@ class Snapshot:
 
 
 def suspended_by_us(target: Obj) -> bool:
-    """Our mark alone proves nothing: someone may have resumed the object since, and suspended it again."""
-    writers = {names.MANAGER, "kueue"}  # Kueue sets the flag when we deactivate its Workload
+    """Our annotation alone proves nothing: someone may have resumed the object since, and suspended it again."""
+    writers = {names.MANAGER, "kueue"}  # Kueue sets spec.suspend when we deactivate its Workload
     ours = writers & set(managers(target, "spec", "suspend")) or label(target, "kueue.x-k8s.io/queue-name")
     return flagged(target) and bool(ours and annotation(target, names.SUSPENDED))
 
@@ -40,7 +40,7 @@ class Kind(ABC):
     name: str
     operator: str
     runs_ray = False
-    """Ray's work is ended through Ray, and its pods are then hurried. Others save in their own grace period."""
+    """Ray's work is ended through Ray, and its pods are then deleted. Others save in their own grace period."""
     patience = 0.0
     """How long the operator gets to carry a change to the target's parts before we do."""
 
@@ -73,13 +73,13 @@ class Kind(ABC):
 
     @abstractmethod
     def stopping(self, s: Snapshot, stop: Stop) -> bool:
-        """Whether the run's end no longer depends on the flag. This is the commit point."""
+        """True once taking the suspension back can no longer save this run. This is the commit point."""
 
     def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
-        """With the flag set, the next write towards `stopping` that the operator has not made."""
+        """Once suspension is asked for, the next write towards `stopping` that the operator has not made."""
         return None
 
-    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+    def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         """What the user should know before a resume. Raises Refused if it would do harm."""
         return []
 
@@ -87,7 +87,7 @@ class Kind(ABC):
         return {"suspend": False}
 
     def push_start(self, s: Snapshot) -> Patch | None:
-        """With the flag cleared, the next write towards running that the operator has not made."""
+        """Once it is unsuspended, the next write towards running that the operator has not made."""
         return None
 
     def images(self, s: Snapshot) -> dict[str, str]:

@@ -3,7 +3,7 @@
 from changeover.kinds import indexes, pods
 from changeover.kinds.base import Revivable, Snapshot, State
 from changeover.objects import Obj, Patch, Query, condition, deleting, dig, flagged, is_true, name, namespace, uid
-from changeover.records import Mark, Pin, Plan, Revival, Stop
+from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
 
 NAME = "jobset.sigs.k8s.io/jobset-name"
 
@@ -64,8 +64,8 @@ class JobSet(Revivable):
         return "running" if jobs and not any(map(flagged, jobs)) and running >= wanted else "starting"
 
     def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
-        jobset, earlier = s.one("JobSet"), Mark.on(s.target)
-        mark = Mark(version=1, digests=pods.digests(s.pods))
+        jobset, earlier = s.one("JobSet"), SuspendRecord.on(s.target)
+        mark = SuspendRecord(version=1, digests=pods.digests(s.pods))
         if jobset:
             mark.jobset, mark.images = uid(jobset), self.images(s)
         keep = earlier if earlier and not s.pods and flagged(s.target) else mark
@@ -96,8 +96,8 @@ class JobSet(Revivable):
         finished = [] if adopt else indexes.after_failure(s)
         rerun = {uid(job) for job, choice in finished if choice == "rerun"}
         replaced = [job for job in s.all("Job") if uid(job) in rerun or not is_true(job, "Complete")]
-        mark = Mark(version=1, jobset=uid(jobset), images=self.images(s)) if jobset and not adopt else None
-        revival = Revival(failure=failure, spec={"suspend": True}, mark=mark, remove=list(map(Pin.of, replaced)))
+        mark = SuspendRecord(version=1, jobset=uid(jobset), images=self.images(s)) if jobset and not adopt else None
+        revival = Revival(failure=failure, spec={"suspend": True}, mark=mark, remove=list(map(ObjectRef.of, replaced)))
         # JobSet deletes the Jobs that still run when it fails, and with them the record of their indexes.
         lost = "any Job that had not completed starts again from its first index"
         return Plan(revive=revival, notes=[*indexes.notes(finished), lost])

@@ -1,9 +1,9 @@
-"""RayCluster. KubeRay deletes its pods the moment that it sees the flag, so the flag comes last."""
+"""RayCluster. KubeRay deletes its pods the moment that it sees spec.suspend, so that is set last."""
 
 from changeover.kinds import pods, ray
 from changeover.kinds.base import Kind, Snapshot, State
 from changeover.objects import Obj, Query, dig, flagged, is_true, name, uid
-from changeover.records import Mark, Pin, Stop
+from changeover.records import ObjectRef, Stop, SuspendRecord
 
 
 class RayCluster(Kind):
@@ -30,10 +30,10 @@ class RayCluster(Kind):
             run=uid(s.target),
             pods=self.selectors(s),
             spec={"suspend": True},
-            mark=Mark(version=1),
+            mark=SuspendRecord(version=1),
             flag_last=True,
             logs=True,
-            cluster=Pin.of(s.target),
+            cluster=ObjectRef.of(s.target),
             notice="jobs" if notice and ray.head(s.pods, name(s.target)) else None,
         )
 

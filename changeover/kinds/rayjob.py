@@ -17,7 +17,7 @@ from changeover.objects import (
     uid,
     walk,
 )
-from changeover.records import Mark, Pin, Plan, Revival, Stop
+from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
 
 _STATES: dict[str, State] = {
     "Waiting": "running",
@@ -68,9 +68,9 @@ class RayJob(ray.ClusterOwner, Revivable):
             raise Refused("it runs on a shared cluster (clusterSelector), which KubeRay cannot suspend")
         stop = Stop(
             run=_status(s.target, "rayClusterName"),
-            holds=[Pin.of(part) for part in s.parts],
+            holds=[ObjectRef.of(part) for part in s.parts],
             pods=self.pinned_selectors(s),
-            cluster=Pin.of(cluster) if cluster else None,
+            cluster=ObjectRef.of(cluster) if cluster else None,
         )
         stop.job = None if _interactive(s.target) else _status(s.target, "jobId")
         stop.logs = bool(cluster) and _status(s.target) != "Initializing"
@@ -87,7 +87,7 @@ class RayJob(ray.ClusterOwner, Revivable):
         stop.spec = {"suspend": True}
         # Kueue hands a Workload's quota on the moment that it is deactivated.
         stop.flag_last = bool(s.workload and cluster)
-        stop.mark = Mark.on(s.target) or Mark(version=1)
+        stop.mark = SuspendRecord.on(s.target) or SuspendRecord(version=1)
         # Without this, KubeRay would put the job in ValidationFailed and leave its cluster running.
         if not spec.get("shutdownAfterJobFinishes"):
             strategy = spec.get("deletionStrategy") or {}
@@ -106,7 +106,7 @@ class RayJob(ray.ClusterOwner, Revivable):
             return _write_status(s.target, "Retrying")
         return _write_status(s.target, "Suspending") if flagged(s.target) or stop.flag_last else None
 
-    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+    def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         if self.state(s) == "invalid":
             return ["it is in ValidationFailed, which KubeRay never leaves; its status will be put back"]
         if _interactive(s.target):

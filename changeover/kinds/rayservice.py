@@ -5,7 +5,7 @@ from changeover.api.errors import Refused
 from changeover.kinds import kueue, ray
 from changeover.kinds.base import Snapshot, State
 from changeover.objects import Obj, Query, dig, flagged, is_true, name, namespace, uid
-from changeover.records import Mark, Pin, Stop
+from changeover.records import ObjectRef, Stop, SuspendRecord
 
 _ADDRESSES = "KubeRay deletes the Services on suspend, so their addresses may change on resume"
 
@@ -32,7 +32,7 @@ class RayService(ray.ClusterOwner):
     name = "RayService"
 
     def parts(self, target: Obj) -> list[Query]:
-        # A rollout takes the origin label off the cluster that it holds.
+        # A rollout takes the origin label off the cluster that it detaches.
         selectors = (f"{ray.ORIGIN}={name(target)}", f"{names.HOLD}={uid(target)},!{ray.ORIGIN}")
         return [Query("RayCluster", namespace(target), labels=labels) for labels in selectors]
 
@@ -55,11 +55,11 @@ class RayService(ray.ClusterOwner):
             ray.refuse_notice_under_redis(serving)
         return Stop(
             run=",".join(sorted(map(uid, s.parts))),
-            holds=[Pin.of(cluster) for cluster in s.parts],
+            holds=[ObjectRef.of(cluster) for cluster in s.parts],
             pods=self.pinned_selectors(s),
             spec={"suspend": True},
-            mark=Mark(version=1),
-            cluster=Pin.of(serving) if serving else None,
+            mark=SuspendRecord(version=1),
+            cluster=ObjectRef.of(serving) if serving else None,
             notice="requests" if notice and serving else None,
         )
 
@@ -69,7 +69,7 @@ class RayService(ray.ClusterOwner):
     def check_stop(self, s: Snapshot) -> list[str]:
         return [_ADDRESSES]
 
-    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+    def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         refuse_kueue(s)
         return [_ADDRESSES] if flagged(s.target) else []
 

@@ -6,7 +6,7 @@ from changeover.api.errors import Failed, Refused
 from changeover.kinds import jobset, runtime
 from changeover.kinds.base import Snapshot
 from changeover.objects import Obj, Patch, Query, deleting, flagged, is_true, name, namespace, uid
-from changeover.records import Mark, Plan, Revival
+from changeover.records import Plan, Revival, SuspendRecord
 
 
 class TrainJob(jobset.JobSet):
@@ -24,7 +24,7 @@ class TrainJob(jobset.JobSet):
         snapshot = Query("ConfigMap", namespace(target), f"{name(target)}-runtime-snapshot")
         return [Query(kind, scope, reference["name"]), snapshot]
 
-    def check_start(self, s: Snapshot, mark: Mark | None) -> list[str]:
+    def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         live = s.one("JobSet")
         adopt = "resume with --adopt-runtime to run what the runtime says now"
         if not live or deleting(live):

@@ -1,4 +1,4 @@
-"""Each object's Lease: whose turn it is, who waits, and what the holder has done so far.
+"""Each object's Lease: who has the lock, who waits, and what the holder has done so far.
 
 Every change is a compare-and-swap, so the order holds across workers and across Temporal servers.
 """
@@ -9,33 +9,33 @@ from datetime import timedelta
 from changeover import names
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, Query, now, owner_reference
-from changeover.records import EXPIRY, Ledger, Operation
+from changeover.records import EXPIRY, LockRecord, Operation
 
 RENEW = timedelta(seconds=15)
-BUSY = f"{names.TURN}=busy"
+BUSY = f"{names.LOCK_STATE}=busy"
 
 
 class Overtaken(Exception):
-    """Our turn expired, and someone else is finishing or undoing our work."""
+    """Our lock expired, and someone else is finishing or undoing our work."""
 
 
 def where(namespace: str, uid: str) -> Query:
     return Query("Lease", namespace, f"changeover-{uid}")
 
 
-async def read(kube: Kube, namespace: str, uid: str) -> Ledger | None:
+async def read(kube: Kube, namespace: str, uid: str) -> LockRecord | None:
     lease = await kube.get(where(namespace, uid))
-    return Ledger.on(lease) if lease else None
+    return LockRecord.on(lease) if lease else None
 
 
-def _body(ledger: Ledger) -> Obj:
+def _body(ledger: LockRecord) -> Obj:
     busy = bool(ledger.holder or ledger.queue)
     ticket = ledger.holder.ticket if ledger.holder else None
     metadata: Obj = {
-        "labels": {names.TURN: "busy" if busy else "free"},
-        "annotations": {names.LEDGER: ledger.text()},
+        "labels": {names.LOCK_STATE: "busy" if busy else "free"},
+        "annotations": {names.LOCK_RECORD: ledger.text()},
     }
-    # While it is busy it must outlive its object, since it records our holds. Otherwise it goes with it.
+    # While it is busy it must outlive its object, since it records what we must clean up. Otherwise it goes with it.
     metadata["ownerReferences"] = None if busy else [ledger.owner]
     renewed = ticket.renewed.strftime("%Y-%m-%dT%H:%M:%S.%fZ") if ticket and ticket.renewed else None
     spec = {
@@ -46,11 +46,11 @@ def _body(ledger: Ledger) -> Obj:
     return {"metadata": metadata, "spec": spec}
 
 
-async def update(kube: Kube, lease: Query, change: Callable[[Ledger], None], seen: Obj | None = None) -> Obj | None:
+async def update(kube: Kube, lease: Query, change: Callable[[LockRecord], None], seen: Obj | None = None) -> Obj | None:
     """Returns the Lease, or None if there is none."""
 
     def body(obj: Obj) -> Obj | None:
-        ledger = Ledger.on(obj)
+        ledger = LockRecord.on(obj)
         before = ledger.text()
         change(ledger)
         return None if ledger.text() == before else _body(ledger)
@@ -61,7 +61,7 @@ async def update(kube: Kube, lease: Query, change: Callable[[Ledger], None], see
 async def join(kube: Kube, op: Operation, target: Obj) -> Obj:
     """Takes a place in the queue, or renews it."""
 
-    def enter(ledger: Ledger) -> None:
+    def enter(ledger: LockRecord) -> None:
         mine = next((t for t in ledger.queue if t.run_id == op.ticket.run_id), None)
         if holds(ledger, op) or (mine and mine.renewed and now() - mine.renewed < RENEW):
             return
@@ -72,26 +72,26 @@ async def join(kube: Kube, op: Operation, target: Obj) -> Obj:
     lease = where(op.namespace, op.uid)
     if existing := await update(kube, lease, enter):
         return existing
-    ledger = Ledger(version=1, target=op.result.target, owner=owner_reference(target))
+    ledger = LockRecord(version=1, target=op.result.target, owner=owner_reference(target))
     enter(ledger)
     body = _body(ledger)
     body["metadata"] |= {"name": lease.name, "namespace": lease.namespace}
     return await kube.create({"kind": "Lease", **body})
 
 
-def holds(ledger: Ledger, op: Operation) -> bool:
+def holds(ledger: LockRecord, op: Operation) -> bool:
     return bool(ledger.holder and ledger.holder.ticket.run_id == op.ticket.run_id)
 
 
-def drop(ledger: Ledger, runs: list[str]) -> None:
+def drop(ledger: LockRecord, runs: list[str]) -> None:
     ledger.queue = [ticket for ticket in ledger.queue if ticket.run_id not in runs]
 
 
 async def keep(kube: Kube, op: Operation) -> tuple[Operation, Obj | None]:
-    """Checks that the turn is still ours, renews it if that is due, and returns the newest record."""
+    """Checks that the lock is still ours, renews it if that is due, and returns the newest record."""
     newest = op
 
-    def renew(ledger: Ledger) -> None:
+    def renew(ledger: LockRecord) -> None:
         nonlocal newest
         if not ledger.holder or not holds(ledger, op):
             raise Overtaken
@@ -105,8 +105,8 @@ async def keep(kube: Kube, op: Operation) -> tuple[Operation, Obj | None]:
     return newest, lease
 
 
-async def write_down(kube: Kube, op: Operation, seen: Obj | None) -> Obj | None:
-    def record(ledger: Ledger) -> None:
+async def save(kube: Kube, op: Operation, seen: Obj | None) -> Obj | None:
+    def record(ledger: LockRecord) -> None:
         if not ledger.holder or not holds(ledger, op):
             raise Overtaken
         if ledger.holder.revision >= op.revision:

@@ -1,4 +1,4 @@
-"""Holds that no operation answers for: the guard's finalizers, and whatever lost its Lease."""
+"""Removes the finalizers, labels and gates that no operation answers for: the guard's, and any that lost its Lease."""
 
 from contextlib import suppress
 
@@ -25,8 +25,8 @@ from changeover.plans.guard import guarded
 from changeover.ray.dashboard import Ray
 
 
-async def let_go(kube: Kube, where: Query, pinned: str) -> Obj | None:
-    """Takes every hold of ours off, and returns what is left. A live cluster keeps the guard's finalizer."""
+async def remove_our_marks(kube: Kube, where: Query, pinned: str) -> Obj | None:
+    """Takes our finalizer and label off, and returns what is left. A live cluster keeps the guard's finalizer."""
 
     def change(obj: Obj) -> Obj | None:
         ours = (names.HOLD, names.GUARD) if deleting(obj) else (names.HOLD,)
@@ -53,8 +53,8 @@ async def set_guard(kube: Kube, cluster: Obj, wanted: bool) -> None:
 
 
 async def _working(kube: Kube, namespace: str, target: str) -> bool:
-    ledger = await lease.read(kube, namespace, target)
-    return bool(ledger and ledger.holder)
+    record = await lease.read(kube, namespace, target)
+    return bool(record and record.holder)
 
 
 async def guard_is_done(kube: Kube, cluster: Obj, cap: float) -> bool:
@@ -72,12 +72,12 @@ async def guard_is_done(kube: Kube, cluster: Obj, cap: float) -> bool:
 
 
 async def sweep(kube: Kube, scope: str, cap: float, *, everything: bool = False, only: str | None = None) -> list[str]:
-    """Lets go of what is held for nothing, and says what that was. `only` is one target's UID."""
+    """Removes what is no longer needed, and says what that was. `only` is one target's UID."""
     released = []
     for kind in ("RayCluster", "Job"):
         for obj in await kube.list(Query(kind, scope, labels=f"{names.HOLD}={only}" if only else names.HOLD)):
             if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
-                await let_go(kube, query(obj), uid(obj))
+                await remove_our_marks(kube, query(obj), uid(obj))
                 released.append(f"{ref(obj)} in {namespace(obj)}")
     for cluster in await kube.list(Query("RayCluster", scope, labels=names.GUARDED)):
         mine = only in (None, controller(cluster).get("uid"))

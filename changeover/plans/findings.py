@@ -4,7 +4,7 @@ from changeover import names
 from changeover.api.results import Data
 from changeover.kinds import Snapshot, kind_of, kueue, pods, rayservice, runtime
 from changeover.objects import Obj, age, deleting, dig, flagged, label, name, namespace, ref
-from changeover.records import Ledger
+from changeover.records import LockRecord
 from changeover.words import some, span
 
 
@@ -20,11 +20,11 @@ def _finding(obj: Obj, problem: str, verb: str) -> Finding:
     return Finding(object=ref(obj), namespace=namespace(obj), problem=problem, mend=mend)
 
 
-def findings(s: Snapshot, ledger: Ledger | None) -> list[Finding]:
+def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
     target, kind, jobset = s.target, kind_of(s.target["kind"]), s.one("JobSet")
-    holder = ledger.holder if ledger else None
+    holder = record.holder if record else None
     if holder and holder.ticket.expired:
-        return [_finding(target, f"our {holder.action} holds it, and no workflow is working on it", "release")]
+        return [_finding(target, f"our {holder.action} has its lock, and no workflow is working on it", "release")]
     if holder or kind.state(s) in ("finished", "failed"):
         return []
     found = []
@@ -39,7 +39,7 @@ def findings(s: Snapshot, ledger: Ledger | None) -> list[Finding]:
         problem = f"it has drifted, so Trainer can neither suspend nor resume it ({some(drift)})"
         found.append(_finding(target, problem, "resume" if flagged(target) else "restart --adopt-runtime"))
     if any(label(part, names.HOLD) for part in s.parts) or names.GATE in target["spec"].get("serveConfigV2", ""):
-        found.append(_finding(target, "a hold of ours is on it, with no workflow", "release"))
+        found.append(_finding(target, "our finalizer, label or gate is on it, and no workflow is running", "release"))
     elif rayservice.active(target) and len(clusters := s.all("RayCluster")) > 1:
         found.append(_two_clusters(target, clusters))
     for pod in (p for p in s.pods if deleting(p) and age(p["metadata"]["deletionTimestamp"]) > 10):

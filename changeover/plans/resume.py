@@ -8,12 +8,12 @@ from changeover.objects import Obj, Patch, dig, flagged, name, ref
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.plans.revive import plan_revive
 from changeover.plans.suspend import paused, plan_suspend
-from changeover.records import Mark, Plan
+from changeover.records import Plan, SuspendRecord
 from changeover.words import some
 
 
 def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = False) -> Plan:
-    kind, mark = kind_of(request.target), Mark.on(s.target)
+    kind, mark = kind_of(request.target), SuspendRecord.on(s.target)
     state = kind.state(s)
     check_unfinished(s)
     check_target(s)
@@ -44,7 +44,7 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
 
 def start_spec(s: Snapshot) -> Obj:
     """The fields to change on the target: what starts it, and what suspend had to change."""
-    kind, mark = kind_of(s.target["kind"]), Mark.on(s.target)
+    kind, mark = kind_of(s.target["kind"]), SuspendRecord.on(s.target)
     spec = kind.start_spec(s) | (mark.restore if mark else {})
     # A RayCluster whose flag was merely removed stays suspended.
     if kueue.manages(s) or not s.target["spec"].get("suspend", kind.state(s) == "suspended"):
@@ -53,8 +53,8 @@ def start_spec(s: Snapshot) -> Obj:
 
 
 def start_patch(s: Snapshot) -> Patch | None:
-    """The one write that starts the target, puts back what suspend changed, and takes our mark off."""
-    spec, marked = start_spec(s), Mark.on(s.target)
+    """The one write that starts the target, puts back what suspend changed, and removes our annotation."""
+    spec, marked = start_spec(s), SuspendRecord.on(s.target)
     body: Obj = {"metadata": {"annotations": {names.SUSPENDED: None}}} if marked else {}
     return Patch(s.target, body | {"spec": spec}) if spec or marked else None
 
@@ -77,7 +77,7 @@ def _restart_failed(s: Snapshot, request: Restart) -> Plan:
     plan.start, plan.adopt = True, adopt
     plan.notes += runtime.drift(s, runtime.live_runtime(s))
     if adopt is None:
-        plan.notes += kind_of(request.target).check_start(s, Mark.on(s.target))
+        plan.notes += kind_of(request.target).check_start(s, SuspendRecord.on(s.target))
     else:
         _add_adoption(s, plan)
     plan.steps.append("see it run")

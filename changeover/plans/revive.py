@@ -6,7 +6,7 @@ from changeover.kinds import Snapshot, kind_of, kueue
 from changeover.kinds.base import Revivable
 from changeover.objects import ref
 from changeover.plans.checks import check_git
-from changeover.records import Pin, Plan
+from changeover.records import ObjectRef, Plan
 from changeover.words import some
 
 
@@ -20,7 +20,7 @@ def plan_revive(s: Snapshot, request: Restart) -> Plan:
     revival = plan.revive
     assert revival
     # Kueue never looks at a job again while it has a finished Workload.
-    revival.queued, revival.remove = queued, [*revival.remove, *map(Pin.of, s.workloads)]
+    revival.queued, revival.remove = queued, [*revival.remove, *map(ObjectRef.of, s.workloads)]
     if not queued:
         check_git(s.target, revival.spec)
     if request.checkpoint_command:

@@ -13,7 +13,7 @@ from changeover.kinds import Snapshot, kind_of, pods, ray, rayservice
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
 from changeover.plans import serve, spelling
 from changeover.plans.checks import check_git, check_target
-from changeover.records import Pin, Plan, Roll
+from changeover.records import ObjectRef, Plan, Roll
 from changeover.words import count, span
 
 KUBE_PROXY = 5.0
@@ -50,7 +50,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
     changed = serve.with_gate(after) if effect == "new cluster" else after
     check_git(s.target, {field: changed.get(field) for field in merge_patch(before, changed)})
     checks = Checks.parse(request.model_dump(include=set(Checks.model_fields) - set(request.private)))
-    roll = Roll(effect=effect, old=Pin.of(old), checks=checks, ready_timeout=request.ready_timeout)
+    roll = Roll(effect=effect, old=ObjectRef.of(old), checks=checks, ready_timeout=request.ready_timeout)
     roll.generation = s.target["metadata"]["generation"]
     if effect != "new cluster":
         grows = len(ray.groups(after["rayClusterConfig"])) > len(ray.groups(before["rayClusterConfig"]))

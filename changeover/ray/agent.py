@@ -1,4 +1,4 @@
-"""Our small job inside a Ray cluster, which does what Ray's HTTP API cannot. Its code is in `in_ray`.
+"""The agent: our small job inside a Ray cluster, which does what Ray's HTTP API cannot. Its code is in `in_ray`.
 
 It starts, looks around and reports through its log. It changes nothing until it is told to go, and takes its
 changes back when it is stopped.
@@ -30,7 +30,7 @@ def _source(module: str) -> str:
     return (files("changeover.ray.in_cluster") / f"{module}.py").read_text()
 
 
-class Helper:
+class Agent:
     """One task of one operation. If someone stops its Ray job, or it is killed, it is started again."""
 
     def __init__(self, ray: Ray, operation: str, task: Task, /, **settings: object) -> None:

@@ -12,7 +12,7 @@ from changeover.kube.pod_logs import logged_saves
 from changeover.objects import Obj, controller
 from changeover.plans.endings import LATE
 from changeover.plans.work import Work
-from changeover.ray.agent import Helper, user_jobs
+from changeover.ray.agent import Agent, user_jobs
 from changeover.ray.dashboard import Ray
 from changeover.records import Stop
 from changeover.words import span
@@ -23,7 +23,7 @@ LEAST_START_SECONDS = 120.0
 
 
 class Survey:
-    def __init__(self, jobs: list[Obj], agent: Helper) -> None:
+    def __init__(self, jobs: list[Obj], agent: Agent) -> None:
         self.jobs, self.agent = jobs, agent
         self.running = running(jobs)
 
@@ -35,7 +35,7 @@ class Survey:
         jobs, saving = await user_jobs(cluster, stop.job), stop.saving
         if saving.log and stop.job and saving.earlier_saves is None:
             saving.earlier_saves = await _earlier_saves(kube, run_pods, saving.log)
-        agent = Helper(
+        agent = Agent(
             cluster,
             operation,
             "Checkpoint",

@@ -161,8 +161,8 @@ async def test_if_every_worker_dies_the_pods_end_by_themselves_and_release_does_
 
     await env.until(target, lambda s: all(map(pods.ended, s.pods)))
 
-    assert (await env.cli("release", target)).status == 2  # its turn has not expired yet
-    await env.expire_turn(target)
+    assert (await env.cli("release", target)).status == 2  # its lock has not expired yet
+    await env.expire_lock(target)
     assert "changeover release" in (await env.cli("doctor")).out
     released = await env.cli("release", target, TEMPORAL_ADDRESS="127.0.0.1:1")
     assert released.status == 0, released.err

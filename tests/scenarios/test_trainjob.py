@@ -3,7 +3,7 @@ import pytest
 from changeover import Refused, Restart, Resume, Suspend, names
 from changeover.kinds import pods
 from changeover.objects import flagged, query, uid
-from changeover.records import Mark
+from changeover.records import SuspendRecord
 from tests.harness import eventually
 
 
@@ -125,7 +125,7 @@ async def test_doctor_finds_drift_and_a_jobset_that_disagrees_and_its_command_me
 async def test_resume_says_so_if_a_tag_now_pulls_other_bytes(env):
     target = await env.add_kind("trainjob")
     await env.do(Suspend, target)
-    mark = Mark.on(await env.get(target))
+    mark = SuspendRecord.on(await env.get(target))
     assert list(mark.digests) == [env.samples.image]
     mark.digests[env.samples.image] = "sha256:before"
     await env.patch(target, {"metadata": {"annotations": {names.SUSPENDED: mark.text()}}})

@@ -1,4 +1,4 @@
-# With Temporal or every worker down, this finishes or undoes what they left, so that no hold pins GPUs or quota.
+# With Temporal or every worker down, this finishes or undoes what they left, so that no finalizer pins GPUs or quota.
 apiVersion: batch/v1
 kind: CronJob
 metadata: {name: {{ .Release.Name }}-release}

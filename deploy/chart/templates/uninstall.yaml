@@ -1,4 +1,4 @@
-# Releases every hold once the workers are gone and cannot put one back. By then so is their account, hence another.
+# Removes every finalizer and gate once the workers are gone and cannot put one back. By then so is their account, hence another.
 {{- $account := printf "%s-uninstall" .Release.Name }}
 {{- $hook := dict "helm.sh/hook" "post-delete" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
 {{ include "changeover.access" (dict "root" . "account" $account "annotations" $hook) }}
