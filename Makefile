@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint alerts faults pins
+.PHONY: demo test lint alerts faults pins rules
 
 demo: .venv/product
 	$(BIN)/changeover demo
@@ -20,6 +20,9 @@ alerts:
 
 faults: .venv/dev
 	$(BIN)/pytest -n 2 -rP --all-faults tests/faults
+
+rules: .venv/product
+	$(BIN)/python -m changeover.permissions > deploy/chart/files/rules.yaml
 
 pins: .venv/product
 	$(BIN)/pip install -q uv

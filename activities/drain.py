@@ -10,11 +10,11 @@ from changeover.activities.step import Context, step
 from changeover.api.errors import Failed
 from changeover.api.requests import Suspend
 from changeover.api.results import Drained
-from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kinds import Snapshot, is_suspended, pods, ray, rayservice
 from changeover.kube.client import ApiError, Call
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import Reader, View
-from changeover.objects import Obj, Query, controller, dig, flagged, label, name, now, uid
+from changeover.objects import Obj, Query, controller, dig, label, name, now, uid
 from changeover.plans.rollout import KUBE_PROXY
 from changeover.ray.agent import Agent
 from changeover.ray.dashboard import Ray, ask_serve
@@ -68,7 +68,7 @@ async def await_endpoints(ctx: Context) -> None:
         if not roll.back and rayservice.pending(s.target) and ctx.left(KUBE_PROXY) < 0:
             with suppress(ApiError):  # an abandoned attempt at an earlier step may have shut the gate again
                 await remove_gate(ctx, await ctx.target())
-        return None if flagged(s.target) else await why_not_moved(ctx, view, s, roll.leaving, roll.enough)
+        return None if is_suspended(s.target) else await why_not_moved(ctx, view, s, roll.leaving, roll.enough)
 
     if not roll.back:
         if waiting := await ctx.until(moved, ctx.left(roll.ready_timeout)):

@@ -3,16 +3,15 @@
 from changeover.api.errors import Refused
 from changeover.api.requests import LARGEST_FLEET, Fleet
 from changeover.api.results import Member
-from changeover.kinds import KINDS, Snapshot, kind_of, kueue
-from changeover.kinds.base import suspended_by_us
+from changeover.kinds import KINDS, Snapshot, is_suspended, kind_of, kueue, owner
 from changeover.kube.client import ApiError, Kube
-from changeover.objects import Obj, Query, deleting, flagged, namespace, ref, uid
-from changeover.plans.checks import owner
+from changeover.objects import Obj, Query, deleting, namespace, ref, uid
 
 
 async def targets(kube: Kube, kinds: list[str], namespaces: list[str], selector: str = "") -> list[Obj]:
     """The objects that can be acted on, which leaves out those that are part of another."""
-    wanted = [kind_of(kind).name for kind in dict.fromkeys(kinds or KINDS)]
+    default = [key for key, kind in KINDS.items() if not kind.only_when_named]
+    wanted = [kind_of(kind).name for kind in dict.fromkeys(kinds or default)]
     found = [o for kind in wanted for ns in namespaces for o in await kube.list(Query(kind, ns, labels=selector))]
     return [obj for obj in found if not owner(obj)]
 
@@ -42,14 +41,14 @@ async def select(kube: Kube, request: Fleet) -> list[Member]:
 
 def _skip(obj: Obj, operation: str) -> str | None:
     """Why the object needs no workflow, where the object alone shows that."""
-    s = Snapshot(obj)
-    state = kind_of(obj["kind"]).state(s)
+    s, kind = Snapshot(obj), kind_of(obj["kind"])
+    state = kind.state(s)
     if deleting(obj) or state in ("finished", "failed"):
         return "being deleted" if deleting(obj) else f"it has {state}"
     if operation == "resume":
-        return None if suspended_by_us(obj) else "not suspended by Changeover"
+        return None if kind.suspended_by_us(obj) else "not suspended by Changeover"
     if operation == "restart":
-        return "suspended" if flagged(obj) else None
+        return "suspended" if is_suspended(obj) else None
     # Only a Ray kind's own status can say that its suspend is complete.
-    done = kind_of(obj["kind"]).runs_ray and state == "suspended" and suspended_by_us(obj) and not kueue.manages(s)
+    done = kind.runs_ray and state == "suspended" and kind.suspended_by_us(obj) and not kueue.manages(s)
     return "already suspended" if done else None

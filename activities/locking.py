@@ -9,13 +9,13 @@ from changeover.activities.planning import make_plan
 from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
 from changeover.api.results import Rolled
-from changeover.kinds import pods
+from changeover.kinds import RESOURCES, pods
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import find
 from changeover.kube.view import View
 from changeover.lock import lease
-from changeover.objects import RESOURCES, Obj, now, uid
+from changeover.objects import Obj, now, uid
 from changeover.records import Entry, LockRecord, Operation
 
 log = logging.getLogger(__name__)

@@ -7,10 +7,10 @@ from changeover.activities.revive import remove
 from changeover.activities.step import Context, step
 from changeover.api.errors import Failed
 from changeover.api.results import Started
-from changeover.kinds import Snapshot, indexes, jobset, kueue, pods, runtime
+from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kueue, pods, runtime
 from changeover.kube.view import View
 from changeover.lock.lease import where
-from changeover.objects import Patch, deleting, dig, flagged, is_true, label, now, uid
+from changeover.objects import Patch, deleting, dig, is_true, label, now, uid
 from changeover.plans.resume import start_patch
 from changeover.plans.suspend import paused
 from changeover.records import LockRecord, ObjectRef, SuspendRecord
@@ -106,7 +106,7 @@ async def _settled(ctx: Context, view: View) -> str | None:
 def _choose_reruns(ctx: Context, s: Snapshot) -> None:
     """Decided again now that no pod runs, since an index can finish up to the last moment."""
     op = ctx.op
-    if op.action == "guard" or op.plan.revive or not flagged(s.target):
+    if op.action == "guard" or op.plan.revive or not is_suspended(s.target):
         return
     # A restart's plan refused any that were in doubt, so these ended while it stopped their peers.
     finished = indexes.decided(indexes.finished(s), "rerun" if op.plan.stop else None)
@@ -135,7 +135,7 @@ async def _push(ctx: Context, view: View, s: Snapshot) -> bool:
     patch = ctx.kind.push_start(s)
     # Our view may lag, and a job that Kueue has just evicted must not be started.
     fresh = await ctx.look() if s.workload else s
-    return bool(patch and kueue.admitted(fresh) and not flagged(fresh.target) and await view.patch(patch))
+    return bool(patch and kueue.admitted(fresh) and not is_suspended(fresh.target) and await view.patch(patch))
 
 
 def _check_images(ctx: Context, s: Snapshot) -> None:

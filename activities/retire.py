@@ -10,12 +10,12 @@ from changeover.activities.drain import remove_gate, services, start_agent, why_
 from changeover.activities.specs import Specs, Superseded, has_spec
 from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
-from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kinds import Snapshot, is_suspended, pods, ray, rayservice
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone, target_query
 from changeover.kube.view import View
 from changeover.lock.sweep import remove_our_marks, ungate
-from changeover.objects import Obj, dig, flagged, label, name, now
+from changeover.objects import Obj, dig, label, name, now
 from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.records import ObjectRef, Stop
@@ -41,7 +41,7 @@ async def condemn(ctx: Context) -> None:
             raise
     else:
         why = await why_not_moved(ctx, ctx.kube, s, roll.leaving, 1) if roll.leaving else None
-        if why and not roll.back and not flagged(s.target):
+        if why and not roll.back and not is_suspended(s.target):
             raise Failed(f"{roll.old.name} cannot be deleted: {why}")
         doomed = await _unused(ctx, s)
         lost = [pod for pod in s.pods if label(pod, ray.CLUSTER) in {pin.name for pin in doomed}]

@@ -10,12 +10,12 @@ from changeover.activities.logs import save_driver_logs
 from changeover.activities.pod_watch import PodWatch
 from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
-from changeover.kinds import Snapshot, kueue
+from changeover.kinds import Snapshot, is_suspended, kueue
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
 from changeover.lock.sweep import remove_our_marks
-from changeover.objects import Obj, Patch, deleting, finalizers, flagged, now, query, ref, uid
+from changeover.objects import Obj, Patch, deleting, finalizers, now, query, ref, uid
 from changeover.plans.resume import start_patch
 from changeover.records import Stop, SuspendRecord
 
@@ -81,11 +81,11 @@ async def _request_suspension(ctx: Context, view: View, *, change_spec: bool = T
         s, waited = await ctx.look(view), time.monotonic() - began
         wanted = change_spec and stop.spec and kind.state(s) not in ("finished", "failed")
         if wanted and (patch := _next_suspension_patch(s, stop)):
-            asked = flagged(s.target) or (s.workload and not kueue.active(s.workload))
+            asked = is_suspended(s.target) or (s.workload and not kueue.active(s.workload))
             await _send_suspension(ctx, view, patch, first=ctx.op.phase == "committing" and not asked)
-        elif wanted and not flagged(s.target):
+        elif wanted and not is_suspended(s.target):
             return "waiting for Kueue to suspend it"
-        elif kind.stopping(s, stop) or not (stop.spec or stop.run or flagged(s.target)):
+        elif kind.stopping(s, stop) or not (stop.spec or stop.run or is_suspended(s.target)):
             stop.workload = uid(s.workload) if s.workload else None
             return (
                 "waiting for Kueue's new Workload" if wanted and kueue.between(s) and waited < KUEUE_SECONDS else None
@@ -154,7 +154,7 @@ async def _await_pods_gone(ctx: Context) -> None:
         with suppress(Gone):
             s = await ctx.look(view)
             # If someone has resumed it already, the pods that are not terminating are the next run's.
-            ours = (pod for pod in listed if ctx.kind.claims(s, pod) and (flagged(s.target) or deleting(pod)))
+            ours = (pod for pod in listed if ctx.kind.claims(s, pod) and (is_suspended(s.target) or deleting(pod)))
             listed = list(ours)
             if stop.flag_last:
                 await teardown.delete_pods(ctx.kube, [s.target], listed)
@@ -182,12 +182,14 @@ async def _settle(ctx: Context, held_by_others: list[Obj]) -> None:
             await _request_suspension(ctx, view)
             await _await_pods_gone(ctx)
             return "waiting for Kueue"
-        if op.stop.spec and not flagged(s.target):
+        if op.stop.spec and not is_suspended(s.target):
             op.note("someone resumed it meanwhile: the old run has ended, and a new one is starting")
             if (patch := start_patch(s)) and not await view.patch(patch):
                 return "putting back what the suspend changed"
             return None
-        done = not flagged(s.target) or not (ctx.kind.state(s) == "suspending" or (op.stop.workload and not s.workload))
+        done = not is_suspended(s.target) or not (
+            ctx.kind.state(s) == "suspending" or (op.stop.workload and not s.workload)
+        )
         return None if done else f"waiting for {ctx.kind.operator} to say so"
 
     await ctx.until(owners_gone)

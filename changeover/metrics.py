@@ -4,8 +4,9 @@ from itertools import product
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from changeover.api.requests import KINDS, REQUESTS
+from changeover.api.requests import REQUESTS
 from changeover.api.results import Result
+from changeover.kinds import KINDS
 
 OPERATIONS = Counter("changeover_operations", "Operations that ended", ["kind", "operation", "outcome"])
 STEP_SECONDS = Histogram(

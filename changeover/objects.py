@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 Obj = dict[str, Any]
 
-# Kind: (API group, plural). A group without a version is looked up by discovery.
-RESOURCES = {
+# The kinds that have no adapter, each with its API group and plural.
+# A group without a version is looked up by discovery.
+OTHER_RESOURCES = {
     "ConfigMap": ("v1", "configmaps"),
     "Event": ("v1", "events"),
     "Namespace": ("v1", "namespaces"),
@@ -15,17 +16,11 @@ RESOURCES = {
     "Secret": ("v1", "secrets"),
     "Service": ("v1", "services"),
     "Deployment": ("apps/v1", "deployments"),
-    "Job": ("batch/v1", "jobs"),
     "Lease": ("coordination.k8s.io/v1", "leases"),
     "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
     "Ingress": ("networking.k8s.io/v1", "ingresses"),
     "CustomResourceDefinition": ("apiextensions.k8s.io/v1", "customresourcedefinitions"),
     "SelfSubjectAccessReview": ("authorization.k8s.io/v1", "selfsubjectaccessreviews"),
-    "RayCluster": ("ray.io/v1", "rayclusters"),
-    "RayJob": ("ray.io/v1", "rayjobs"),
-    "RayService": ("ray.io/v1", "rayservices"),
-    "JobSet": ("jobset.x-k8s.io/v1alpha2", "jobsets"),
-    "TrainJob": ("trainer.kubeflow.org/v1alpha1", "trainjobs"),
     "TrainingRuntime": ("trainer.kubeflow.org/v1alpha1", "trainingruntimes"),
     "ClusterTrainingRuntime": ("trainer.kubeflow.org/v1alpha1", "clustertrainingruntimes"),
     "Workload": ("kueue.x-k8s.io", "workloads"),
@@ -116,11 +111,6 @@ def condition(obj: Obj, kind: str) -> Obj:
 
 def is_true(obj: Obj, kind: str) -> bool:
     return condition(obj, kind).get("status") == "True"
-
-
-def flagged(obj: Obj) -> bool:
-    """Whether the spec asks for suspension, which says nothing of the pods."""
-    return bool(dig(obj, "spec", "suspend"))
 
 
 def managers(obj: Obj, *path: str) -> list[str]:

@@ -1,35 +1,78 @@
-"""What a worker must be allowed to do. `doctor` checks it, and a test holds the Helm chart to it."""
+"""What a worker must be allowed to do: each kind's rights, and those that all operations share.
 
-_WATCH = ("get", "list", "watch")
+`doctor` checks them. `python -m changeover.permissions` prints them as the Helm chart's files/rules.yaml.
+"""
 
-# (API group, resource): verbs
-NAMESPACED: dict[tuple[str, str], tuple[str, ...]] = {
-    ("ray.io", "rayjobs"): (*_WATCH, "patch"),
-    ("ray.io", "rayservices"): (*_WATCH, "patch"),
-    ("ray.io", "rayjobs/status"): ("patch",),
-    ("ray.io", "rayservices/status"): ("patch",),
-    ("ray.io", "rayclusters"): (*_WATCH, "patch", "delete"),
-    ("trainer.kubeflow.org", "trainjobs"): ("list", "watch", "patch"),
-    ("trainer.kubeflow.org", "trainingruntimes"): ("list", "watch"),
-    ("jobset.x-k8s.io", "jobsets"): ("list", "watch", "patch", "delete"),
-    ("trainer.kubeflow.org", "trainjobs/status"): ("patch",),
-    ("jobset.x-k8s.io", "jobsets/status"): ("patch",),
-    ("kueue.x-k8s.io", "workloads"): ("list", "watch", "patch", "delete"),
-    ("batch", "jobs"): (*_WATCH, "patch", "delete"),
-    ("", "pods"): ("list", "watch", "patch", "delete"),
-    ("", "pods/log"): ("get",),
-    ("", "pods/proxy"): ("get", "create", "update"),
-    ("", "services"): ("list", "watch"),
-    ("", "secrets"): ("get", "create", "patch", "delete"),
-    ("", "configmaps"): ("list", "watch", "delete"),
-    ("", "events"): ("create",),
-    ("discovery.k8s.io", "endpointslices"): ("list", "watch"),
-    ("coordination.k8s.io", "leases"): (*_WATCH, "create", "patch"),
-    ("networking.k8s.io", "ingresses"): ("list",),
-    ("gateway.networking.k8s.io", "httproutes"): ("list",),
-    ("gateway.networking.k8s.io", "grpcroutes"): ("list",),
-    ("gateway.networking.k8s.io", "referencegrants"): ("list",),
-}
-CLUSTER_WIDE: dict[tuple[str, str], tuple[str, ...]] = {
-    ("trainer.kubeflow.org", "clustertrainingruntimes"): ("list", "watch"),
-}
+import json
+
+from changeover.kinds import KINDS
+from changeover.kinds.base import WATCH, Right
+
+_ROUTES = "Learn whether something that lags behind the EndpointSlices points at a Service."
+_SHARED = (
+    Right(
+        "kueue.x-k8s.io",
+        "workloads",
+        ("list", "watch", "patch", "delete"),
+        "Set spec.active on what Kueue manages. Delete a failed job's Workload, so that the job queues again.",
+    ),
+    Right(
+        "",
+        "pods",
+        ("list", "watch", "patch", "delete"),
+        "Give pods a deadline in case every worker dies, and delete them with a short grace.",
+    ),
+    Right("", "pods/log", ("get",), "See a job log its checkpoint, tell how a pod ended, and keep its last lines."),
+    Right(
+        "",
+        "pods/proxy",
+        ("get", "create", "update"),
+        "Reach Ray's dashboard and Serve. Ray runs any job that it is sent, so this amounts to exec in Ray pods.",
+    ),
+    Right(
+        "",
+        "secrets",
+        ("get", "create", "patch", "delete"),
+        "Read Ray's token. Keep specs, headers and logs out of Temporal. There is no list: Secrets are read by name.",
+    ),
+    Right("", "services", ("list", "watch"), "See traffic move."),
+    Right("discovery.k8s.io", "endpointslices", ("list", "watch"), "See traffic move."),
+    Right("networking.k8s.io", "ingresses", ("list",), _ROUTES),
+    *(
+        Right("gateway.networking.k8s.io", r, ("list",), _ROUTES)
+        for r in ("httproutes", "grpcroutes", "referencegrants")
+    ),
+    Right("coordination.k8s.io", "leases", (*WATCH, "create", "patch"), "Lock an object, and record what is done."),
+    Right("", "events", ("create",), "Tell `kubectl describe` what happened."),
+)
+RIGHTS = [*(right for kind in KINDS.values() for right in kind.rights), *_SHARED]
+
+
+def _verbs(*, cluster_wide: bool) -> dict[tuple[str, str], tuple[str, ...]]:
+    """By API group and resource."""
+    table: dict[tuple[str, str], tuple[str, ...]] = {}
+    for right in (right for right in RIGHTS if right.cluster_wide == cluster_wide):
+        key = right.group, right.resource
+        table[key] = tuple(dict.fromkeys([*table.get(key, ()), *right.verbs]))
+    return table
+
+
+NAMESPACED, CLUSTER_WIDE = _verbs(cluster_wide=False), _verbs(cluster_wide=True)
+
+
+def chart_rules() -> str:
+    lines = [
+        "# Everything that a worker may do, and why. `make rules` writes this file from changeover/permissions.py."
+    ]
+    for heading, table in (("namespaced", NAMESPACED), ("clusterWide", CLUSTER_WIDE)):
+        lines.append(f"{heading}:")
+        for (group, resource), verbs in table.items():
+            lines += [f"  # {right.why}" for right in RIGHTS if (right.group, right.resource) == (group, resource)]
+            lines.append(
+                f"  - {{apiGroups: [{json.dumps(group)}], resources: [{resource}], verbs: [{', '.join(verbs)}]}}"
+            )
+    return "\n".join(lines)
+
+
+if __name__ == "__main__":
+    print(chart_rules())

@@ -40,6 +40,10 @@ def granted(role):
     }
 
 
+def test_the_charts_rules_are_the_registrys():
+    assert Path("deploy/chart/files/rules.yaml").read_text() == permissions.chart_rules() + "\n", "run `make rules`"
+
+
 async def test_the_chart_grants_in_the_listed_namespaces_just_what_the_tests_workers_get():
     roles = [obj for obj in await render("namespaces={a,b}") if obj["kind"].endswith("Role")]
     assert {role["metadata"].get("namespace") for role in roles} == {"a", "b", None}

@@ -17,9 +17,9 @@ from temporalio.client import Client
 
 from changeover.embedded import private_network, programs
 from changeover.embedded.home import Home
+from changeover.kinds import is_suspended
 from changeover.kube import kubeconfig
 from changeover.kube.client import Call
-from changeover.objects import flagged
 from tests.harness import BIN, eventually, run
 from tests.kubeconfigs import Files
 
@@ -68,7 +68,7 @@ async def test_killing_the_command_stops_nothing_and_the_server_exits_when_idle(
     command = await asyncio.create_subprocess_exec(
         BIN / "changeover", "suspend", target, env=variables | {"CHANGEOVER_IDLE_SECONDS": "3"}, start_new_session=True
     )
-    await env.until(target, lambda s: flagged(s.target))
+    await env.until(target, lambda s: is_suspended(s.target))
     port = int(embedded.server["address"].rpartition(":")[2])
     os.killpg(command.pid, signal.SIGKILL)
 
@@ -82,7 +82,7 @@ async def test_killing_the_command_stops_nothing_and_the_server_exits_when_idle(
 async def test_a_killed_server_carries_on_from_its_file_and_on_its_own_cluster(env, embedded):
     target = await env.add_kind("rayjob", SAVE_SECONDS="4")
     await embedded.cli("suspend", target, "--no-wait")
-    await env.until(target, lambda s: flagged(s.target))
+    await env.until(target, lambda s: is_suspended(s.target))
     os.kill(embedded.server["pid"], signal.SIGKILL)
     await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
     assert (await embedded.cli("ui")).out.startswith("http://127.0.0.1:")
@@ -136,7 +136,7 @@ async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has
     refused = await run(*command, env=env.variables | embedded.variables)
 
     assert refused.status == 1 and f"{private_network.SOLE_USER}=1" in refused.err
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
     assert (await run(*command, env=env.variables | embedded.variables | {private_network.SOLE_USER: "1"})).status == 0
     assert await env.none("Pod")
 
@@ -149,7 +149,7 @@ async def test_a_user_who_gains_an_as_does_not_get_the_worker_that_had_none(env,
     ran = await embedded.cli("suspend", target, KUBECONFIG=files.write(files.admin | {"as": "viewer"}))
 
     assert (ran.status, '"viewer" cannot' in ran.err) == (2, True), ran.err
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
 
 @pytest.mark.parametrize("choice", ["$AWS_PROFILE", "$(cat account)"])
@@ -170,7 +170,7 @@ async def test_a_plugin_that_now_signs_in_as_someone_else_is_followed(env, embed
     ran = await cli_as("viewer", "suspend", target)
 
     assert (ran.status, ':viewer" cannot' in ran.err) == (2, True), ran.err
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
 
 async def test_each_identity_has_its_own_folder_and_each_terminal_has_not(env, tmp_path, monkeypatch):
@@ -222,7 +222,7 @@ async def test_a_rollout_can_be_promoted_with_other_credentials_if_they_may_chan
 async def test_an_operation_in_a_folder_that_is_named_for_no_identity_carries_on(env, embedded):
     target = await env.add_kind("rayjob", SAVE_SECONDS="4")
     await embedded.cli("suspend", target, "--no-wait")
-    await env.until(target, lambda s: flagged(s.target))
+    await env.until(target, lambda s: is_suspended(s.target))
     os.kill(embedded.server["pid"], signal.SIGKILL)
     await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
     cluster = kubeconfig.require(files=env.variables["KUBECONFIG"])
@@ -240,7 +240,7 @@ async def test_an_operation_in_a_folder_that_is_named_for_no_identity_carries_on
 async def test_an_operation_whose_server_was_killed_is_finished_after_the_token_is_replaced(env, embedded, tmp_path):
     target, files = await env.add_kind("rayjob", SAVE_SECONDS="4"), Files(env, tmp_path)
     await embedded.cli("suspend", target, "--no-wait", KUBECONFIG=files.write())
-    await env.until(target, lambda s: flagged(s.target))
+    await env.until(target, lambda s: is_suspended(s.target))
     os.kill(embedded.server["pid"], signal.SIGKILL)
     await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
     await env.expire_lock(target)

@@ -6,8 +6,8 @@ import sys
 import pytest
 
 from changeover import Changeover, Refused, Suspend
+from changeover.kinds import is_suspended
 from changeover.kube import kubeconfig
-from changeover.objects import flagged
 from tests.harness import BIN, run
 
 pytestmark = pytest.mark.local_only
@@ -82,7 +82,7 @@ async def test_a_worker_refuses_a_request_that_was_meant_for_another_cluster(env
     elsewhere = kubeconfig.Cluster("", "", "https://other", "", env.ns, "0123456789abcdef")
     with pytest.raises(Refused, match="serves another cluster"):
         await Changeover(env.client.temporal, task_queue=env.ns, cluster=elsewhere).run(Suspend(target=target))
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
 
 async def test_the_example_calls_our_workflows_as_children_on_a_teams_own_worker(env):

@@ -10,8 +10,8 @@ import pytest
 from changeover import Changeover, Failed, Refused
 from changeover.cli.options import Invocation
 from changeover.embedded import programs
+from changeover.kinds import is_suspended
 from changeover.kube.client import Call
-from changeover.objects import flagged
 from tests.harness import run
 from tests.kubeconfigs import PLUGIN, Files
 
@@ -173,7 +173,7 @@ async def test_every_command_refuses_a_kubeconfig_that_does_not_exist(env, subte
             words = command.format(target).split()
             ran = await asyncio.wait_for(env.cli(*words, "-n", env.ns, "--kubeconfig", env.folder / "absent"), 120)
             assert (ran.status, "absent does not exist" in ran.err) == (2, True), ran.err
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
 
 async def test_a_kubeconfig_that_names_no_cluster_does_not_mean_the_workers(env, files):
@@ -181,7 +181,7 @@ async def test_a_kubeconfig_that_names_no_cluster_does_not_mean_the_workers(env,
     for variables in ({"KUBECONFIG": "absent"}, {"KUBECONFIG": unset}, {"KUBECONFIG": None, "HOME": str(files.folder)}):
         ran = await env.cli("suspend", target, "-n", env.ns, **variables)
         assert ran.status == 2, ran.err
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
 
 async def test_a_named_kubeconfig_never_means_the_pods_own_account(env, files, monkeypatch):

@@ -17,7 +17,7 @@ from temporalio.service import RPCError, RPCStatusCode
 from changeover import metrics, names
 from changeover.api.errors import Refused
 from changeover.api.requests import Guard
-from changeover.kinds import Snapshot, kind_of, ray
+from changeover.kinds import KINDS, Snapshot, kind_of, ray
 from changeover.kube.client import Kube
 from changeover.kube.view import View
 from changeover.lock import lease, sweep
@@ -84,7 +84,7 @@ class Watchman:
 
     async def guard(self, view: View, cap: float) -> None:
         targets = [
-            obj for kind in ("RayJob", "RayService", "TrainJob") for obj in await self._list(view, kind, GUARDED)
+            obj for kind in KINDS.values() if kind.can_be_guarded for obj in await self._list(view, kind.name, GUARDED)
         ]
         kinds, owners = {target["kind"] for target in targets}, {uid(target) for target in targets}
         labels = "ray.io/originated-from-crd=RayJob" if "RayJob" in kinds else names.GUARDED

@@ -22,7 +22,6 @@ from pydantic import (
 from changeover.api.errors import Refused
 from changeover.words import some
 
-KINDS = ("rayjob", "raycluster", "rayservice", "trainjob", "jobset")
 LARGEST_FLEET = 3000
 LARGEST_TEXT = 256 * 1024
 SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "USR1": 10, "USR2": 12, "TERM": 15}
@@ -32,6 +31,8 @@ _NAME = r"[a-z0-9]([-a-z0-9.]{0,251}[a-z0-9])?"
 
 def kind_named(word: str) -> str:
     """Accepts what kubectl does: any letter case, the plural, and a trailing API group."""
+    from changeover.kinds import KINDS  # not at the top, since the adapters import this module
+
     kind = word.strip().lower().partition(".")[0].removesuffix("s")
     if kind not in KINDS:
         raise ValueError(f"{word[:40]!r} is not a kind that Changeover handles; use {', '.join(KINDS)}")

@@ -3,11 +3,11 @@
 from changeover.api.errors import Refused
 from changeover.cli import show
 from changeover.cli.options import OBJECT, Invocation, command, target
-from changeover.kinds import Snapshot, kind_of, kueue, pods, runtime
+from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, runtime
 from changeover.kube import secrets
 from changeover.kube.snapshot import find, snapshot
 from changeover.lock import lease
-from changeover.objects import Obj, flagged, now, ref, uid
+from changeover.objects import Obj, now, ref, uid
 from changeover.plans.findings import findings
 from changeover.plans.suspend import paused
 from changeover.records import LockRecord
@@ -39,7 +39,7 @@ def _report(s: Snapshot, record: LockRecord | None) -> Obj:
         state, waiting = (
             ("admitted but stuck", "") if kueue.admitted(s) else ("waiting for quota", kueue.why_waiting(s))
         )
-    elif state == "suspended" and not flagged(s.target):
+    elif state == "suspended" and not is_suspended(s.target):
         state = "stuck"
     op, last = record and record.holder, record.past[-1] if record and record.past else None
     began = span((now() - op.result.started_at).total_seconds()) if op else ""

@@ -2,10 +2,10 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from changeover import names
-from changeover.objects import Obj, Patch, Query, annotation, flagged, label, managers
+from changeover.objects import Obj, Patch, Query, annotation, dig, label, managers
 from changeover.records import Plan, Revival, Stop, SuspendRecord
 
 State = Literal["starting", "running", "suspending", "suspended", "finished", "failed", "invalid"]
@@ -29,20 +29,52 @@ class Snapshot:
         return next(iter(self.all(kind)), None)
 
 
-def suspended_by_us(target: Obj) -> bool:
-    """Our annotation alone proves nothing: someone may have resumed the object since, and suspended it again."""
-    writers = {names.MANAGER, "kueue"}  # Kueue sets spec.suspend when we deactivate its Workload
-    ours = writers & set(managers(target, "spec", "suspend")) or label(target, "kueue.x-k8s.io/queue-name")
-    return flagged(target) and bool(ours and annotation(target, names.SUSPENDED))
+class Right(NamedTuple):
+    """One rule of a Role."""
+
+    group: str
+    resource: str
+    verbs: tuple[str, ...]
+    why: str
+    cluster_wide: bool = False
+
+
+WATCH = ("get", "list", "watch")
+
+
+def spec_suspend(obj: Obj) -> bool:
+    """For adapters alone. Everything else asks `Kind.is_suspended`."""
+    return bool(dig(obj, "spec", "suspend"))
 
 
 class Kind(ABC):
     name: str
+    api_version: str
+    plural: str
     operator: str
+    managed_by: str
+    """What spec.managedBy says, if it is set, when the stock operator is in charge."""
+    rights: tuple[Right, ...]
+    """What a worker needs for this kind, beyond what all operations share."""
+    only_when_named = False
+    """If True, fleets, schedules and `doctor` leave it out unless the kind is named."""
+    obeys_any_controller = False
+    """If True, one that has a controller is refused, even if that is of no kind that we know."""
+    can_be_guarded = False
     runs_ray = False
-    """Ray's work is ended through Ray, and its pods are then deleted. Others save in their own grace period."""
+    """Ray's work is ended through Ray, and its pods then get a grace of 1 s. Others save in their own grace period."""
     patience = 0.0
     """How long the operator gets to carry a change to the target's parts before we do."""
+
+    def is_suspended(self, obj: Obj) -> bool:
+        """Whether its spec asks for suspension, which says nothing of the pods."""
+        return spec_suspend(obj)
+
+    def suspended_by_us(self, target: Obj) -> bool:
+        """Our annotation alone proves nothing: someone may have resumed the object since, and suspended it again."""
+        writers = {names.MANAGER, "kueue"}  # Kueue sets spec.suspend when we deactivate its Workload
+        ours = writers & set(managers(target, "spec", "suspend")) or label(target, "kueue.x-k8s.io/queue-name")
+        return self.is_suspended(target) and bool(ours and annotation(target, names.SUSPENDED))
 
     @abstractmethod
     def parts(self, target: Obj) -> list[Query]:
@@ -83,8 +115,13 @@ class Kind(ABC):
         """What the user should know before a resume. Raises Refused if it would do harm."""
         return []
 
+    def unsuspend_spec(self, s: Snapshot) -> Obj:
+        """The fields that take its suspension back, if it has one."""
+        return {"suspend": False} if self.is_suspended(s.target) else {}
+
     def start_spec(self, s: Snapshot) -> Obj:
-        return {"suspend": False}
+        """Any other fields that must change for a new run."""
+        return {}
 
     def push_start(self, s: Snapshot) -> Patch | None:
         """Once it is unsuspended, the next write towards running that the operator has not made."""

@@ -1,10 +1,12 @@
 """JobSet. Its pods save within their own grace period, and only the Job controller may delete them."""
 
 from changeover.kinds import indexes, pods
-from changeover.kinds.base import Revivable, Snapshot, State
-from changeover.objects import Obj, Patch, Query, condition, deleting, dig, flagged, is_true, name, namespace, uid
+from changeover.kinds.base import WATCH, Revivable, Right, Snapshot, State, spec_suspend
+from changeover.kinds.job import size
+from changeover.objects import Obj, Patch, Query, condition, deleting, dig, is_true, name, namespace, uid
 from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
 
+_GROUP = "jobset.x-k8s.io"
 NAME = "jobset.sigs.k8s.io/jobset-name"
 
 
@@ -28,7 +30,7 @@ def _unfinished(s: Snapshot) -> list[Obj]:
 
 def settling(s: Snapshot) -> bool:
     """Whether the Job controller has yet to record a suspend, and with it the last indexes that finished."""
-    return any(flagged(job) and not is_true(job, "Suspended") for job in _unfinished(s))
+    return any(spec_suspend(job) and not is_true(job, "Suspended") for job in _unfinished(s))
 
 
 def without_failure(obj: Obj) -> list[Obj]:
@@ -36,8 +38,13 @@ def without_failure(obj: Obj) -> list[Obj]:
 
 
 class JobSet(Revivable):
-    name = "JobSet"
-    operator = "JobSet"
+    name, api_version, plural = "JobSet", f"{_GROUP}/v1alpha2", "jobsets"
+    operator, managed_by = "JobSet", "jobset.sigs.k8s.io/jobset-controller"
+    rights: tuple[Right, ...] = (
+        Right(_GROUP, "jobsets", ("list", "watch", "patch"), "Set a JobSet's spec.suspend."),
+        Right(_GROUP, "jobsets/status", ("patch",), "Clear the failure of a JobSet that is restarted."),
+        Right("batch", "jobs", (*WATCH, "patch", "delete"), "Make a JobSet's Jobs follow it, or run one again."),
+    )
     patience = 2.0
 
     def parts(self, target: Obj) -> list[Query]:
@@ -56,31 +63,31 @@ class JobSet(Revivable):
             return "failed"
         if is_true(s.target, "Complete") or (jobset and is_true(jobset, "Completed")):
             return "finished"
-        if not jobset or flagged(jobset):
+        if not jobset or spec_suspend(jobset):
             return "suspending" if s.pods else "suspended"
         jobs = _unfinished(s)
-        wanted = sum(_size(job) for job in jobs)
+        wanted = sum(size(job) for job in jobs)
         running = sum(dig(pod, "status", "phase") == "Running" and not deleting(pod) for pod in s.pods)
-        return "running" if jobs and not any(map(flagged, jobs)) and running >= wanted else "starting"
+        return "running" if jobs and not any(map(spec_suspend, jobs)) and running >= wanted else "starting"
 
     def stop(self, s: Snapshot, *, restart: bool, notice: bool) -> Stop:
         jobset, earlier = s.one("JobSet"), SuspendRecord.on(s.target)
         mark = SuspendRecord(version=1, digests=pods.digests(s.pods))
         if jobset:
             mark.jobset, mark.images = uid(jobset), self.images(s)
-        keep = earlier if earlier and not s.pods and flagged(s.target) else mark
+        keep = earlier if earlier and not s.pods and spec_suspend(s.target) else mark
         return Stop(run=mark.jobset or "", pods=self.selectors(s), spec={"suspend": True}, mark=keep)
 
     def check_stop(self, s: Snapshot) -> list[str]:
         return indexes.notes(indexes.finished(s))
 
     def stopping(self, s: Snapshot, stop: Stop) -> bool:
-        asked = flagged(s.target) and all(map(flagged, [*s.all("JobSet"), *_unfinished(s)]))
+        asked = spec_suspend(s.target) and all(map(spec_suspend, [*s.all("JobSet"), *_unfinished(s)]))
         return self.state(s) in ("finished", "failed") or (asked and all(map(deleting, s.pods)))
 
     def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
-        lagging = [obj for obj in (*s.all("JobSet"), *_unfinished(s)) if not flagged(obj)]
-        return Patch(lagging[0], {"spec": {"suspend": True}}) if lagging and flagged(s.target) else None
+        lagging = [obj for obj in (*s.all("JobSet"), *_unfinished(s)) if not spec_suspend(obj)]
+        return Patch(lagging[0], {"spec": {"suspend": True}}) if lagging and spec_suspend(s.target) else None
 
     def images(self, s: Snapshot) -> dict[str, str]:
         return images(dig(s.one("JobSet"), "spec", default={}))
@@ -112,15 +119,8 @@ class JobSet(Revivable):
     def clear_failure(self, s: Snapshot) -> Patch:
         jobset = s.one("JobSet")
         assert jobset
-        if not flagged(jobset):
+        if not spec_suspend(jobset):
             return Patch(jobset, {"spec": {"suspend": True}})
         # `restarts` stays, since the completed Jobs that we keep are labelled with it.
         status = {"conditions": without_failure(jobset), "terminalState": None, "restartsCountTowardsMax": 0}
         return Patch(jobset, {"status": status}, status=True)
-
-
-def _size(job: Obj) -> int:
-    """How many pods a running Job has."""
-    parallelism = int(job["spec"].get("parallelism", 1))
-    left = job["spec"].get("completions", parallelism) - dig(job, "status", "succeeded", default=0)
-    return min(parallelism, int(left))

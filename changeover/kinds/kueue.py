@@ -1,21 +1,8 @@
 """Kueue undoes any flip of `spec.suspend` on what it manages. The switch is its Workload's `spec.active`."""
 
 from changeover.api.errors import Refused
-from changeover.kinds.base import Snapshot
-from changeover.objects import (
-    Obj,
-    Query,
-    condition,
-    deleting,
-    dig,
-    flagged,
-    is_true,
-    label,
-    managers,
-    name,
-    namespace,
-    uid,
-)
+from changeover.kinds.base import Snapshot, spec_suspend
+from changeover.objects import Obj, Query, condition, deleting, dig, is_true, label, managers, name, namespace, uid
 
 QUEUE = "kueue.x-k8s.io/queue-name"
 _PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
@@ -27,10 +14,13 @@ def query(target: Obj) -> Query:
     return Query("Workload", namespace(target), labels=f"kueue.x-k8s.io/job-uid={uid(target)}")
 
 
+def _live(workloads: list[Obj]) -> list[Obj]:
+    return [w for w in workloads if not deleting(w) and not is_true(w, "Finished")]
+
+
 def current(workloads: list[Obj]) -> Obj | None:
     """Kueue replaces Workloads, so the answer holds only for the moment."""
-    live = [w for w in workloads if not deleting(w) and not is_true(w, "Finished")]
-    return max(live, key=lambda w: w["metadata"]["creationTimestamp"], default=None)
+    return max(_live(workloads), key=lambda w: w["metadata"]["creationTimestamp"], default=None)
 
 
 def manages(s: Snapshot) -> bool:
@@ -62,7 +52,12 @@ def check(s: Snapshot, *, failed: bool = False) -> None:
     remote = dig(s.target, "spec", "managedBy") == "kueue.x-k8s.io/multikueue"
     if remote or label(s.target, "kueue.x-k8s.io/multikueue-origin"):
         raise Refused("MultiKueue runs it across clusters, where its pods and images cannot be vouched for")
-    if between(s) and not failed and not (flagged(s.target) and s.pods):
+    if len(live := _live(s.workloads)) > 1:
+        raise Refused(
+            f"it is an elastic job that is being resized, with the Workloads {', '.join(sorted(map(name, live)))}; "
+            "ask again once Kueue has admitted the new size, or scale it back"
+        )
+    if between(s) and not failed and not (spec_suspend(s.target) and s.pods):
         raise Refused(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from changeover.api.errors import Refused
 from changeover.kinds import pods
-from changeover.kinds.base import Kind, Snapshot, suspended_by_us
+from changeover.kinds.base import Kind, Snapshot
 from changeover.objects import Obj, annotation, deleting, dig, label, name, uid
 
 CLUSTER = "ray.io/cluster"
@@ -80,11 +80,16 @@ def refuse_notice_under_redis(cluster: Obj | None) -> None:
         )
 
 
-class ClusterOwner(Kind):
+class RayKind(Kind):
+    api_version = "ray.io/v1"
+    operator, managed_by = "KubeRay", "ray.io/kuberay-operator"
+    runs_ray = True
+
+
+class ClusterOwner(RayKind):
     """A kind that makes RayClusters, and forgets their names once they are deleted."""
 
-    operator = "KubeRay"
-    runs_ray = True
+    can_be_guarded = True
 
     @abstractmethod
     def clusters(self, s: Snapshot) -> list[str]: ...
@@ -107,4 +112,4 @@ class ClusterOwner(Kind):
 
     def _forgotten(self, s: Snapshot) -> bool:
         """After someone else's suspend, pods go on terminating under a name that the status has lost."""
-        return not s.parts and self.state(s) == "suspended" and not suspended_by_us(s.target)
+        return not s.parts and self.state(s) == "suspended" and not self.suspended_by_us(s.target)

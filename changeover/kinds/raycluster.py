@@ -1,15 +1,18 @@
 """RayCluster. KubeRay deletes its pods the moment that it sees spec.suspend, so that is set last."""
 
 from changeover.kinds import pods, ray
-from changeover.kinds.base import Kind, Snapshot, State
-from changeover.objects import Obj, Query, dig, flagged, is_true, name, uid
+from changeover.kinds.base import WATCH, Right, Snapshot, State, spec_suspend
+from changeover.objects import Obj, Query, dig, is_true, name, uid
 from changeover.records import ObjectRef, Stop, SuspendRecord
 
 
-class RayCluster(Kind):
-    name = "RayCluster"
-    operator = "KubeRay"
-    runs_ray = True
+class RayCluster(ray.RayKind):
+    name, plural = "RayCluster", "rayclusters"
+    rights = (
+        Right(
+            "ray.io", "rayclusters", (*WATCH, "patch", "delete"), "Suspend a cluster, or delete it behind a finalizer."
+        ),
+    )
 
     def parts(self, target: Obj) -> list[Query]:
         return []
@@ -18,7 +21,7 @@ class RayCluster(Kind):
         return [ray.pod_selector(s.target)]
 
     def state(self, s: Snapshot) -> State:
-        if flagged(s.target) or is_true(s.target, "RayClusterSuspending"):
+        if spec_suspend(s.target) or is_true(s.target, "RayClusterSuspending"):
             return "suspended" if is_true(s.target, "RayClusterSuspended") else "suspending"
         if is_true(s.target, "RayClusterSuspended"):
             return "suspended"
@@ -40,5 +43,9 @@ class RayCluster(Kind):
     def check_stop(self, s: Snapshot) -> list[str]:
         return ["resume brings back the cluster, and will not start its Ray jobs again"]
 
+    def unsuspend_spec(self, s: Snapshot) -> Obj:
+        """One whose spec.suspend was merely removed stays suspended."""
+        return {"suspend": False} if s.target["spec"].get("suspend", self.state(s) == "suspended") else {}
+
     def stopping(self, s: Snapshot, stop: Stop) -> bool:
-        return flagged(s.target)
+        return spec_suspend(s.target)

@@ -3,20 +3,8 @@
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.kinds import ray
-from changeover.kinds.base import Revivable, Snapshot, State
-from changeover.objects import (
-    Obj,
-    Patch,
-    Query,
-    deleting,
-    dig,
-    finalizers,
-    flagged,
-    name,
-    namespace,
-    uid,
-    walk,
-)
+from changeover.kinds.base import WATCH, Revivable, Right, Snapshot, State, spec_suspend
+from changeover.objects import Obj, Patch, Query, deleting, dig, finalizers, name, namespace, uid, walk
 from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
 
 _STATES: dict[str, State] = {
@@ -44,7 +32,12 @@ def _write_status(job: Obj, status: str) -> Patch:
 
 
 class RayJob(ray.ClusterOwner, Revivable):
-    name = "RayJob"
+    name, plural = "RayJob", "rayjobs"
+    rights = (
+        Right("ray.io", "rayjobs", (*WATCH, "patch"), "Set spec.suspend, and leave the annotation that resume reads."),
+        Right("ray.io", "rayjobs/status", ("patch",), "Store the commit point without waiting for KubeRay."),
+        Right("batch", "jobs", (*WATCH, "patch", "delete"), "Delete a RayJob's submitter behind a finalizer."),
+    )
 
     def parts(self, target: Obj) -> list[Query]:
         cluster = _status(target, "rayClusterName")
@@ -82,7 +75,7 @@ class RayJob(ray.ClusterOwner, Revivable):
             ray.refuse_notice_under_redis(cluster)
             stop.notice = "jobs"
         # `Retrying` starts a new run with no change to the spec.
-        if restart and stop.run and not (flagged(s.target) or _interactive(s.target)):
+        if restart and stop.run and not (spec_suspend(s.target) or _interactive(s.target)):
             return stop
         stop.spec = {"suspend": True}
         # Kueue hands a Workload's quota on the moment that it is deactivated.
@@ -104,7 +97,7 @@ class RayJob(ray.ClusterOwner, Revivable):
     def push_stop(self, s: Snapshot, stop: Stop) -> Patch | None:
         if not stop.spec:
             return _write_status(s.target, "Retrying")
-        return _write_status(s.target, "Suspending") if flagged(s.target) or stop.flag_last else None
+        return _write_status(s.target, "Suspending") if spec_suspend(s.target) or stop.flag_last else None
 
     def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         if self.state(s) == "invalid":
@@ -116,7 +109,7 @@ class RayJob(ray.ClusterOwner, Revivable):
     def start_spec(self, s: Snapshot) -> Obj:
         # A stale jobId would send an interactive job straight to polling for a job that is gone.
         stale = _interactive(s.target) and not s.parts and s.target["spec"].get("jobId")
-        return {"suspend": False} | ({"jobId": None} if stale else {})
+        return {"jobId": None} if stale else {}
 
     def push_start(self, s: Snapshot) -> Patch | None:
         if self.state(s) != "invalid":
@@ -143,7 +136,7 @@ class RayJob(ray.ClusterOwner, Revivable):
         return Plan(revive=revival, stop=stop if s.parts or s.pods else None)
 
     def clear_failure(self, s: Snapshot) -> Patch:
-        patch = _write_status(s.target, "Suspending" if flagged(s.target) else "Retrying")
+        patch = _write_status(s.target, "Suspending" if spec_suspend(s.target) else "Retrying")
         # KubeRay resets neither. `failed` is what counts against backoffLimit.
         patch.body["status"] |= {"endTime": None, "failed": 0}
         return patch

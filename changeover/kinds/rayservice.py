@@ -3,8 +3,8 @@
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.kinds import kueue, ray
-from changeover.kinds.base import Snapshot, State
-from changeover.objects import Obj, Query, dig, flagged, is_true, name, namespace, uid
+from changeover.kinds.base import WATCH, Right, Snapshot, State, spec_suspend
+from changeover.objects import Obj, Query, dig, is_true, name, namespace, uid
 from changeover.records import ObjectRef, Stop, SuspendRecord
 
 _ADDRESSES = "KubeRay deletes the Services on suspend, so their addresses may change on resume"
@@ -29,7 +29,11 @@ def refuse_kueue(s: Snapshot) -> None:
 
 
 class RayService(ray.ClusterOwner):
-    name = "RayService"
+    name, plural = "RayService", "rayservices"
+    rights = (
+        Right("ray.io", "rayservices", (*WATCH, "patch"), "Suspend a RayService, or change its spec."),
+        Right("ray.io", "rayservices/status", ("patch",), "Name the cluster to go back to."),
+    )
 
     def parts(self, target: Obj) -> list[Query]:
         # A rollout takes the origin label off the cluster that it detaches.
@@ -71,7 +75,7 @@ class RayService(ray.ClusterOwner):
 
     def check_start(self, s: Snapshot, mark: SuspendRecord | None) -> list[str]:
         refuse_kueue(s)
-        return [_ADDRESSES] if flagged(s.target) else []
+        return [_ADDRESSES] if spec_suspend(s.target) else []
 
     def unattended(self, s: Snapshot) -> str | None:
-        return pending(s.target) if active(s.target) and pending(s.target) and not flagged(s.target) else None
+        return pending(s.target) if active(s.target) and pending(s.target) and not spec_suspend(s.target) else None

@@ -4,14 +4,27 @@ import copy
 
 from changeover.api.errors import Failed, Refused
 from changeover.kinds import jobset, runtime
-from changeover.kinds.base import Snapshot
-from changeover.objects import Obj, Patch, Query, deleting, flagged, is_true, name, namespace, uid
+from changeover.kinds.base import Right, Snapshot, spec_suspend
+from changeover.objects import Obj, Patch, Query, deleting, is_true, name, namespace, uid
 from changeover.records import Plan, Revival, SuspendRecord
+
+_GROUP = "trainer.kubeflow.org"
 
 
 class TrainJob(jobset.JobSet):
-    name = "TrainJob"
-    operator = "Kubeflow Trainer"
+    name, api_version, plural = "TrainJob", f"{_GROUP}/v1alpha1", "trainjobs"
+    operator, managed_by = "Kubeflow Trainer", f"{_GROUP}/trainjob-controller"
+    can_be_guarded = True
+    rights = (
+        Right(_GROUP, "trainjobs", ("list", "watch", "patch"), "Set a TrainJob's spec.suspend."),
+        Right(_GROUP, "trainjobs/status", ("patch",), "Clear the failure of a TrainJob that is restarted."),
+        Right(_GROUP, "trainingruntimes", ("list", "watch"), "Compare a TrainJob with its runtime."),
+        Right(_GROUP, "clustertrainingruntimes", ("list", "watch"), "Most runtimes are in no namespace.", True),
+        Right("jobset.x-k8s.io", "jobsets", ("delete",), "Only --adopt-runtime deletes one."),
+        Right(
+            "", "configmaps", ("list", "watch", "delete"), "Read Trainer's snapshot of a runtime, or adopt a new one."
+        ),
+    )
     patience = 0.25
 
     def parts(self, target: Obj) -> list[Query]:
@@ -40,7 +53,7 @@ class TrainJob(jobset.JobSet):
 
     def push_start(self, s: Snapshot) -> Patch | None:
         live = s.one("JobSet")
-        if not live or not flagged(live) or flagged(s.target):
+        if not live or not spec_suspend(live) or spec_suspend(s.target):
             return None
         spec = copy.deepcopy(live["spec"])
         runtime.place(s.target, spec)
@@ -68,7 +81,7 @@ class TrainJob(jobset.JobSet):
         if revival.mark and not live:
             raise Failed("its JobSet was deleted meanwhile, so its images are no longer known; it stays suspended")
         # activeDeadlineSeconds starts again only if Trainer has seen the job suspended.
-        unseen = flagged(s.target) and s.target["spec"].get("activeDeadlineSeconds")
+        unseen = spec_suspend(s.target) and s.target["spec"].get("activeDeadlineSeconds")
         behind = not live or self.push_revive(s) or (unseen and not is_true(s.target, "Suspended"))
         return f"waiting for {self.operator} to follow" if behind else None
 
@@ -79,7 +92,7 @@ class TrainJob(jobset.JobSet):
 
     def unattended(self, s: Snapshot) -> str | None:
         live = s.one("JobSet")
-        behind = live and flagged(live) != flagged(s.target) and self.state(s) not in ("finished", "failed")
+        behind = live and spec_suspend(live) != spec_suspend(s.target) and self.state(s) not in ("finished", "failed")
         return f"{uid(s.target)}-{s.target['metadata']['generation']}" if behind else None
 
 

@@ -15,9 +15,10 @@ from yarl import URL
 
 from changeover import metrics, names
 from changeover.api.errors import Refused
+from changeover.kinds import RESOURCES
 from changeover.kube import kubeconfig
 from changeover.kube.login import log_in
-from changeover.objects import RESOURCES, Obj, Patch, Query, dig, query, ref, uid
+from changeover.objects import Obj, Patch, Query, dig, query, ref, uid
 from changeover.redaction import redact
 
 TIMEOUT = 15.0

@@ -89,6 +89,9 @@ class Samples:
     def jobset(self, name: str = "batch", pods: int = 2, queue: str | None = None, **env: str) -> Obj:
         return self._object("JobSet", name, self._replicated_jobs(env, parallelism=pods, completions=pods), queue)
 
+    def job(self, name: str = "solo", queue: str | None = None, **env: str) -> Obj:
+        return self._object("Job", name, self._replicated_jobs(env)["replicatedJobs"][0]["template"]["spec"], queue)
+
     def runtime(self, name: str = "torch") -> Obj:
         spec = {"mlPolicy": {"numNodes": 2}, "template": {"spec": self._replicated_jobs({})}}
         return self._object("TrainingRuntime", name, spec)

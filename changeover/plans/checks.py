@@ -2,14 +2,10 @@
 
 from changeover import names
 from changeover.api.errors import Refused
-from changeover.kinds import KINDS, Snapshot, kind_of, kueue
-from changeover.objects import Obj, annotation, controller, deleting, dig, managers, ref
+from changeover.kinds import Snapshot, kind_of, kueue, owner
+from changeover.kinds.base import Revivable
+from changeover.objects import Obj, annotation, deleting, dig, managers, ref
 
-_OPERATORS = (
-    "ray.io/kuberay-operator",
-    "trainer.kubeflow.org/trainjob-controller",
-    "jobset.sigs.k8s.io/jobset-controller",
-)
 _RULES = {
     "argocd": "In the Argo CD Application, add ignoreDifferences with jsonPointers [{pointers}] and the sync "
     "option RespectIgnoreDifferences=true",
@@ -19,14 +15,10 @@ _RULES = {
 }
 
 
-def owner(target: Obj) -> str | None:
-    """The object to act on instead, if the target is only a part of it."""
-    found = controller(target)
-    return f"{found['kind'].lower()}/{found['name']}" if found.get("kind", "").lower() in KINDS else None
-
-
 def check_unfinished(s: Snapshot) -> None:
     state = kind_of(s.target["kind"]).state(s)
+    if state == "failed" and not isinstance(kind_of(s.target["kind"]), Revivable):
+        raise Refused("it has failed, and Kubernetes never runs a failed Job again; create a new one")
     if state == "failed":
         raise Refused(f"it has failed; to run it again, use `changeover restart {owner(s.target) or ref(s.target)}`")
     if state == "finished":
@@ -39,7 +31,7 @@ def check_target(s: Snapshot) -> None:
     if parent := owner(s.target):
         raise Refused(f"it belongs to {parent}; act on that instead")
     kueue.check(s, failed=kind_of(s.target["kind"]).state(s) == "failed")
-    if (manager := dig(s.target, "spec", "managedBy")) and manager not in _OPERATORS:
+    if (manager := dig(s.target, "spec", "managedBy")) and manager != kind_of(s.target["kind"]).managed_by:
         raise Refused(f"it is managed by {manager}, not by its stock operator")
 
 

@@ -2,8 +2,8 @@
 
 from changeover import names
 from changeover.api.results import Data
-from changeover.kinds import Snapshot, kind_of, kueue, pods, rayservice, runtime
-from changeover.objects import Obj, age, deleting, dig, flagged, label, name, namespace, ref
+from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, rayservice, runtime
+from changeover.objects import Obj, age, deleting, dig, label, name, namespace, ref
 from changeover.records import LockRecord
 from changeover.words import some, span
 
@@ -30,14 +30,14 @@ def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
     found = []
     if kind.state(s) == "invalid":
         found.append(_finding(target, f"ValidationFailed: {dig(target, 'status', 'message')}", "resume"))
-    if jobset and flagged(jobset) and not flagged(target):
+    if jobset and is_suspended(jobset) and not is_suspended(target):
         who = "Kueue has admitted it, but it is stuck: " if s.workload and kueue.admitted(s) else ""
         found.append(_finding(target, f"{who}it says resumed, and its JobSet is still suspended", "resume"))
-    elif jobset and flagged(target) and not flagged(jobset):
+    elif jobset and is_suspended(target) and not is_suspended(jobset):
         found.append(_finding(target, "it says suspended, and its JobSet still runs", "suspend"))
     elif drift := runtime.blocked(s):
         problem = f"it has drifted, so Trainer can neither suspend nor resume it ({some(drift)})"
-        found.append(_finding(target, problem, "resume" if flagged(target) else "restart --adopt-runtime"))
+        found.append(_finding(target, problem, "resume" if is_suspended(target) else "restart --adopt-runtime"))
     if any(label(part, names.HOLD) for part in s.parts) or names.GATE in target["spec"].get("serveConfigV2", ""):
         found.append(_finding(target, "our finalizer, label or gate is on it, and no workflow is running", "release"))
     elif rayservice.active(target) and len(clusters := s.all("RayCluster")) > 1:

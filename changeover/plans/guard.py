@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import Checks, Guard, StopOptions
-from changeover.kinds import Snapshot, kind_of, kueue, rayservice
-from changeover.objects import Obj, dig, flagged, label, name
+from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, rayservice
+from changeover.objects import Obj, dig, label, name
 from changeover.plans.rollout import new_cluster_plan, serving_cluster
 from changeover.plans.suspend import give_notice, leave_to_kubelet, timeout, with_annotations
 from changeover.records import ObjectRef, Plan, Roll, Stop, SuspendRecord
@@ -29,7 +29,7 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
         return new_cluster_plan(s, roll, s.target["spec"], exposure)
     if cluster := s.one("RayCluster"):
         return _finish_suspend(s, request, cluster)
-    if flagged(s.target):
+    if is_suspended(s.target):
         stop = Stop(pods=kind.selectors(s))
         plan = Plan(stop=stop, steps=["make the JobSet follow, and see its pods gone"])
         leave_to_kubelet(s, plan, stop, _options(s.target, request, plan))

@@ -3,8 +3,9 @@
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import Restart, Resume
-from changeover.kinds import Snapshot, indexes, jobset, kind_of, kueue, runtime
-from changeover.objects import Obj, Patch, dig, flagged, name, ref
+from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kind_of, kueue, runtime
+from changeover.kinds.base import Revivable
+from changeover.objects import Obj, Patch, dig, name, ref
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.plans.revive import plan_revive
 from changeover.plans.suspend import paused, plan_suspend
@@ -25,11 +26,11 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
         plan.adopt = _adopt(s, suspended=after_stop or paused(s))
     if plan.adopt is not None:
         _add_adoption(s, plan)
-    elif state == "running" and not (after_stop or mark or flagged(s.target)) and kueue.admitted(s):
+    elif state == "running" and not (after_stop or mark or is_suspended(s.target)) and kueue.admitted(s):
         return Plan(idle="already running", notes=plan.notes)
     else:
         plan.notes += kind.check_start(s, mark)
-        finished = indexes.decided(indexes.finished(s)) if after_stop or flagged(s.target) else []
+        finished = indexes.decided(indexes.finished(s)) if after_stop or is_suspended(s.target) else []
         plan.notes += indexes.notes(finished)
         if rerun := [ref(job) for job, choice in finished if choice == "rerun"]:
             plan.steps.append(f"replace {some(rerun)}")
@@ -45,11 +46,8 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
 def start_spec(s: Snapshot) -> Obj:
     """The fields to change on the target: what starts it, and what suspend had to change."""
     kind, mark = kind_of(s.target["kind"]), SuspendRecord.on(s.target)
-    spec = kind.start_spec(s) | (mark.restore if mark else {})
-    # A RayCluster whose flag was merely removed stays suspended.
-    if kueue.manages(s) or not s.target["spec"].get("suspend", kind.state(s) == "suspended"):
-        del spec["suspend"]
-    return spec
+    unsuspend = {} if kueue.manages(s) else kind.unsuspend_spec(s)
+    return unsuspend | kind.start_spec(s) | (mark.restore if mark else {})
 
 
 def start_patch(s: Snapshot) -> Patch | None:
@@ -60,7 +58,8 @@ def start_patch(s: Snapshot) -> Patch | None:
 
 
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
-    if request.revive and kind_of(request.target).state(s) == "failed":
+    kind = kind_of(request.target)
+    if request.revive and isinstance(kind, Revivable) and kind.state(s) == "failed":
         return _restart_failed(s, request)
     stop, start = plan_suspend(s, request), plan_resume(s, request, after_stop=True)
     # What becomes of finished indexes is for the start to say.

@@ -9,7 +9,7 @@ import yaml
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import Checks, Rollout
-from changeover.kinds import Snapshot, kind_of, pods, ray, rayservice
+from changeover.kinds import Snapshot, is_suspended, kind_of, pods, ray, rayservice
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
 from changeover.plans import serve, spelling
 from changeover.plans.checks import check_git, check_target
@@ -30,7 +30,7 @@ def serving_cluster(s: Snapshot) -> Obj:
     if _strategy(s.target["spec"]) == "NewClusterWithIncrementalUpgrade":
         raise Refused("it uses the incremental strategy, which moves traffic in its own way")
     old = next((c for c in s.parts if name(c) == rayservice.active(s.target) and not deleting(c)), None)
-    if not old or dig(s.target, "spec", "suspend"):
+    if not old or is_suspended(s.target):
         raise Refused(f"it is {kind_of('rayservice').state(s)}, and has no serving cluster to roll out from")
     ray.require_kuberay(old, (1, 4), "a rollout")
     return old
@@ -42,7 +42,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
         raise Refused(f"a rollout to {rayservice.pending(s.target)} is already under way")
     if spelling.same(after, before):
         return Plan(idle="it already has this spec")
-    if after.get("suspend"):
+    if is_suspended(s.target | {"spec": after}):
         raise Refused("the new spec sets suspend; use `changeover suspend`")
     if any(app.get("name") == names.GATE for app in serve.config(after)["applications"]):
         raise Refused(f"the new spec lists the application {names.GATE}, which is ours; take it out")

@@ -3,8 +3,8 @@
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import ANNOTATED, Restart, StopOptions, Suspend
-from changeover.kinds import Snapshot, kind_of, kueue, pods, ray
-from changeover.objects import Obj, annotation, deleting, flagged, name
+from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, ray
+from changeover.objects import Obj, annotation, deleting, name
 from changeover.plans import containers, endings
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.records import Plan, Saving, Stop
@@ -41,7 +41,7 @@ def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
 
 def paused(s: Snapshot) -> bool:
     """Whether it is meant to be suspended. A job that only waits for quota is not."""
-    return flagged(s.target) and not (s.workload and kueue.active(s.workload))
+    return is_suspended(s.target) and not (s.workload and kueue.active(s.workload))
 
 
 def with_annotations(target: Obj, request: StopOptions) -> StopOptions:

@@ -33,7 +33,7 @@ def _cycle(kind, models, queue=None, drift=False, every=None, **fields):
     return prepare
 
 
-for _kind in ("rayjob", "raycluster", "rayservice", "jobset", "trainjob"):
+for _kind in ("rayjob", "raycluster", "rayservice", "jobset", "trainjob", "job"):
     for _models in ([Suspend], [Suspend, Resume], [Restart]):
         PATHS[f"{_models[-1].action} {_kind}"] = _cycle(_kind, _models, drift=_kind == "trainjob")
 for _kind in ("rayjob", "trainjob"):

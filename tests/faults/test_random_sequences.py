@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from temporalio.service import RPCError
 
 from changeover import Restart, Resume, Rollout, Suspend
-from changeover.kinds import pods, ray
-from changeover.objects import dig, flagged, label, query, uid
+from changeover.kinds import is_suspended, pods, ray
+from changeover.objects import dig, label, query, uid
 from tests.harness import environment, eventually
 from tests.scenarios.test_rollout import version
 from tests.worker import Fault
@@ -53,7 +53,7 @@ async def make(env, target, move, handles):
 async def invalid(env, target):
     """KubeRay takes a RayJob's bare flag for an invalid spec, now or as soon as it looks. Only a resume mends that."""
     job = await env.get(target)
-    bare = flagged(job) and not job["spec"].get("shutdownAfterJobFinishes")
+    bare = is_suspended(job) and not job["spec"].get("shutdownAfterJobFinishes")
     return bare or dig(job, "status", "jobDeploymentStatus") == "ValidationFailed"
 
 

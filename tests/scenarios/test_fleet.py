@@ -6,7 +6,8 @@ import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
 from changeover import Fleet, Refused, names
-from changeover.objects import flagged, name
+from changeover.kinds import is_suspended
+from changeover.objects import name
 from changeover.workflows import fleet
 from tests.harness import eventually
 
@@ -24,7 +25,7 @@ async def add_fleet(env, size, save="0.2", **labels):
 
 
 async def suspended(env):
-    return sorted(name(obj) for obj in await env.all("JobSet") if flagged(obj))
+    return sorted(name(obj) for obj in await env.all("JobSet") if is_suspended(obj))
 
 
 def outcomes(result):

@@ -4,9 +4,9 @@ import re
 import pytest
 
 from changeover import names
-from changeover.kinds import ray, rayservice
+from changeover.kinds import is_suspended, ray, rayservice
 from changeover.kube.client import Call
-from changeover.objects import dig, finalizers, flagged, uid
+from changeover.objects import dig, finalizers, uid
 from changeover.plans import serve
 from tests import worker
 from tests.harness import eventually
@@ -185,5 +185,5 @@ async def test_a_drifted_trainjobs_jobset_is_made_to_follow(env):
     await env.patch(target, {"spec": {"suspend": False}})
 
     s = await env.running(target)
-    assert uid(s.one("JobSet")) == uid(jobset) and not flagged(s.one("JobSet"))
+    assert uid(s.one("JobSet")) == uid(jobset) and not is_suspended(s.one("JobSet"))
     assert {pod["spec"]["containers"][0]["image"] for pod in s.pods} == {env.samples.image}

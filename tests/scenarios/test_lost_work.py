@@ -8,7 +8,8 @@ import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
 from changeover import Fleet, Refused, Restart, Resume, Suspend, names
-from changeover.objects import finalizers, flagged, uid
+from changeover.kinds import is_suspended
+from changeover.objects import finalizers, uid
 from tests.harness import eventually
 from tests.scenarios.test_guard import guarded
 
@@ -102,7 +103,7 @@ async def test_with_no_checkpoint_in_time_the_job_keeps_running_unless_the_loss_
     with pytest.raises(Refused, match=r"keeps running: no checkpoint comes within 2 s.*would lose [\d.]+ .*--max-loss"):
         await env.do(Suspend, target, checkpoint_log="never logged", checkpoint_timeout=2)
 
-    assert not flagged(await env.get(target)) and set(map(uid, await env.all("Pod"))) == before
+    assert not is_suspended(await env.get(target)) and set(map(uid, await env.all("Pod"))) == before
     assert await env.holds() == []
     assert (await env.do(Suspend, target, checkpoint_log="never logged", max_loss="1h")).outcome == "done"
 

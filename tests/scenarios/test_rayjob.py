@@ -4,8 +4,8 @@ import re
 import pytest
 
 from changeover import Failed, Refused, Restart, Resume, Suspend, names
-from changeover.kinds import pods, ray
-from changeover.objects import deleting, dig, finalizers, flagged, label, name, uid
+from changeover.kinds import is_suspended, pods, ray
+from changeover.objects import deleting, dig, finalizers, label, name, uid
 from tests.harness import eventually
 from tests.worker import Fault
 
@@ -247,7 +247,7 @@ async def test_a_ready_head_that_cannot_be_reached_is_refused(env):
     with pytest.raises(Refused, match=r"cannot be reached.*--no-checkpoint"):
         await env.do(Suspend, target)
 
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
     assert "Ray cannot be reached" in (await env.cli("doctor")).out
     await env.do(Suspend, target, checkpoint=False)
     assert await env.none("Pod")

@@ -5,8 +5,8 @@ import asyncio
 import pytest
 
 from changeover import Failed, Fleet, Refused, Restart, Resume, Suspend, names
-from changeover.kinds import jobset, kind_of, kueue, pods
-from changeover.objects import Query, annotation, deleting, dig, flagged, is_true, label, uid
+from changeover.kinds import is_suspended, jobset, kind_of, kueue, pods
+from changeover.objects import Query, annotation, deleting, dig, is_true, label, uid
 from tests.harness import eventually
 
 INDEX = "batch.kubernetes.io/job-completion-index"
@@ -110,7 +110,7 @@ async def test_only_restart_by_name_runs_a_failed_job_again(env, kind):
 
     s = await env.running(target)
     assert uid(s.target) == uid(before) and s.target["spec"] | {"suspend": 0} == before["spec"] | {"suspend": 0}
-    assert not flagged(s.target) and not annotation(s.target, names.SUSPENDED)
+    assert not is_suspended(s.target) and not annotation(s.target, names.SUSPENDED)
     assert not old & set(map(uid, await env.all("Pod"))) and await env.holds() == []
     if kind == "rayjob":
         assert not s.target["status"].get("endTime") and not s.target["status"].get("failed")
@@ -139,7 +139,7 @@ async def test_under_kueue_a_failed_job_queues_again_and_has_no_pod_until_it_has
     restarting = await env.start(Restart, target)
     await env.reached(restarting, "Wait for quota")
     watching.cancel()
-    assert seen <= set(map(uid, listed)) and flagged(await env.get(target))
+    assert seen <= set(map(uid, listed)) and is_suspended(await env.get(target))
     await env.do(Suspend, other)
 
     assert (await restarting.result()).outcome == "done"
@@ -174,7 +174,7 @@ async def test_a_trainjob_that_lost_its_jobset_at_its_deadline_restarts_only_by_
 
     with pytest.raises(Refused, match=r"its JobSet is gone.*--adopt-runtime"):
         await env.do(Restart, target)
-    assert not flagged(await env.get(target))
+    assert not is_suspended(await env.get(target))
 
     result = await env.do(Restart, target, adopt_runtime=True)
     assert set(result.started.images.values()) == {env.other_image} and result.started.pods == 2

@@ -1,8 +1,8 @@
 import pytest
 
 from changeover import Refused, Restart, Resume, Suspend, names
-from changeover.kinds import pods
-from changeover.objects import flagged, query, uid
+from changeover.kinds import is_suspended, pods
+from changeover.objects import query, uid
 from changeover.records import SuspendRecord
 from tests.harness import eventually
 
@@ -74,7 +74,7 @@ async def test_adopting_the_runtime_is_the_only_way_to_new_images(env):
 
     with pytest.raises(Refused, match=r"replaced since the suspend.*--adopt-runtime"):
         await env.do(Resume, target)
-    assert flagged(await env.get(target))
+    assert is_suspended(await env.get(target))
     await env.edit_runtime(image=env.samples.image)
     adopted = await env.cli("resume", target, "--adopt-runtime")
 

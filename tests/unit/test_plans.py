@@ -192,3 +192,18 @@ def test_what_the_trainjob_itself_overrides_is_not_drift():
 def test_a_raycluster_whose_flag_was_removed_is_told_false():
     cluster = stored(SAMPLES.raycluster(), {"conditions": [{"type": "RayClusterSuspended", "status": "True"}]})
     assert start_spec(Snapshot(cluster)) == {"suspend": False}
+
+
+def test_an_elastic_job_with_two_live_workloads_is_refused():
+    s = job()
+    s.workloads = [{"metadata": {"name": "admitted"}}, {"metadata": {"name": "larger"}}]
+    s.workload = s.workloads[1]
+    with pytest.raises(Refused, match="elastic job that is being resized, with the Workloads admitted, larger"):
+        plan_suspend(s, Suspend(target="rayjob/train"))
+
+
+def test_a_job_whose_rank_has_finished_is_not_resumed_without_it():
+    made = SAMPLES.job()
+    made["spec"] |= {"suspend": True, "parallelism": 2, "completions": 2}
+    with pytest.raises(Refused, match="index 1 has finished"):
+        plan_resume(Snapshot(stored(made, {"completedIndexes": "1"})), Resume(target="job/solo"))

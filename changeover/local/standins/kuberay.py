@@ -3,10 +3,10 @@
 import copy
 import secrets
 
-from changeover.kinds import pods, ray
+from changeover.kinds import is_suspended, pods, ray
 from changeover.local.standins.ray import TOKEN, Network
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, age, deleting, dig, flagged, is_true, label, name, walk
+from changeover.objects import Obj, age, deleting, dig, is_true, label, name, walk
 
 
 def origin(owner: Obj) -> dict[str, str]:
@@ -27,7 +27,7 @@ async def raycluster(world: World, cluster: Obj) -> None:
     if deleting(cluster):
         return
     own, groups = world.owned(cluster, "Pod"), ray.groups(cluster["spec"])
-    if flagged(cluster) or is_true(cluster, "RayClusterSuspending"):
+    if is_suspended(cluster) or is_true(cluster, "RayClusterSuspending"):
         state = conditions(RayClusterSuspending=bool(own), RayClusterSuspended=not own)
         await world.put(cluster, "status", conditions=state)
         await world.delete(*own)
@@ -73,12 +73,12 @@ class RayJobs:
 
         if deleting(job):
             return None
-        if flagged(job) and (not spec.get("shutdownAfterJobFinishes") or "DeleteNone" in walk(spec)):
+        if is_suspended(job) and (not spec.get("shutdownAfterJobFinishes") or "DeleteNone" in walk(spec)):
             await become("ValidationFailed", message="shutdownAfterJobFinishes must be true to suspend")
         elif not state:
             job_id = spec.get("jobId") or (None if spec.get("submissionMode") == "InteractiveMode" else new_name(job))
             await become("Initializing", rayClusterName=new_name(job), jobId=job_id)
-        elif state in ("Initializing", "Running") and flagged(job):
+        elif state in ("Initializing", "Running") and is_suspended(job):
             await become("Suspending")
         elif state in ("Suspending", "Retrying"):
             submitter = world.get("Job", job, name(job))
@@ -86,7 +86,7 @@ class RayJobs:
             if not (cluster or submitter):
                 after = "Suspended" if state == "Suspending" else None
                 await become(after, rayClusterName=None, jobId=None, jobStatus=None)
-        elif state == "Suspended" and not flagged(job):
+        elif state == "Suspended" and not is_suspended(job):
             await become(None)
         elif state in ("Initializing", "Running", "Waiting"):
             return await self._run(world, job, cluster)

@@ -10,12 +10,12 @@ from decimal import Decimal
 
 import yaml
 
-from changeover.kinds import pods, ray
+from changeover.kinds import is_suspended, pods, ray
 from changeover.kinds.rayservice import active, pending
 from changeover.local.standins.kuberay import make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
-from changeover.objects import Obj, annotation, deleting, dig, flagged, is_true, label, name, namespace, uid
+from changeover.objects import Obj, annotation, deleting, dig, is_true, label, name, namespace, uid
 from changeover.plans.guard import guarded
 
 _HASH = "ray.io/hash-without-replicas-and-workers-to-delete"
@@ -100,7 +100,7 @@ class RayServices:
             # The deadline is set when a cluster is first seen to dangle, and stays if it is put back to use.
             if time.monotonic() >= world.memory[namespace(service)].setdefault(uid(cluster), time.monotonic() + delay):
                 await world.delete(cluster)
-        if flagged(service) or is_true(service, "Suspending"):
+        if is_suspended(service) or is_true(service, "Suspending"):
             left = [*labelled, *world.owned(service, "Service")]
             state = conditions(Suspending=bool(left), Suspended=not left)
             await world.put(service, "status", conditions=state, activeServiceStatus=None, pendingServiceStatus=None)

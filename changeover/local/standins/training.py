@@ -2,11 +2,11 @@
 
 import copy
 
+from changeover.kinds import is_suspended, pods, ray, runtime
 from changeover.kinds import jobset as jobsets
 from changeover.kinds import kueue as queues
-from changeover.kinds import pods, ray, runtime
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, age, condition, controller, deleting, dig, flagged, is_true, label, name, uid
+from changeover.objects import Obj, age, condition, controller, deleting, dig, is_true, label, name, uid
 
 _REPLICATED_JOB = "jobset.sigs.k8s.io/replicatedjob-name"
 
@@ -60,29 +60,31 @@ async def _job(world: World, owner: Obj, replicated: Obj, index: int) -> None:
     job = world.get("Job", owner, job_name)
     if not job:
         await world.create(
-            owner, "Job", job_name, {"metadata": {"labels": labels}, "spec": spec | {"suspend": flagged(owner)}}
+            owner, "Job", job_name, {"metadata": {"labels": labels}, "spec": spec | {"suspend": is_suspended(owner)}}
         )
-    elif controller(job)["uid"] == uid(owner) and flagged(job) != flagged(owner) and not _ended(job):
+    elif controller(job)["uid"] == uid(owner) and is_suspended(job) != is_suspended(owner) and not _ended(job):
         template = copy.deepcopy(job["spec"]["template"])
-        if not flagged(owner):
+        if not is_suspended(owner):
             job = await world.put(job, "status", startTime=None)
             template["spec"] |= {
                 k: v for k, v in spec["template"]["spec"].items() if k in ("nodeSelector", "tolerations")
             }
-        await world.put(job, "spec", suspend=flagged(owner), template=template)
+        await world.put(job, "spec", suspend=is_suspended(owner), template=template)
 
 
 async def trainjob_status(world: World, trainjob: Obj) -> float | None:
     """Copies the JobSet's end, and takes a failure back when the JobSet does. Only a missed deadline is final."""
     live, failed = world.get("JobSet", trainjob, name(trainjob)), condition(trainjob, "Failed")
     suspended = condition(trainjob, "Suspended")
-    if flagged(trainjob) != is_true(trainjob, "Suspended"):
-        suspended = _condition("Suspended", "Suspended" if flagged(trainjob) else "Resumed", flagged(trainjob))
+    if is_suspended(trainjob) != is_true(trainjob, "Suspended"):
+        suspended = _condition(
+            "Suspended", "Suspended" if is_suspended(trainjob) else "Resumed", is_suspended(trainjob)
+        )
     if failed.get("reason") != "DeadlineExceeded":
         failed = condition(live or {}, "Failed")
     completed = condition(live or {}, "Completed")
     left = None
-    if (limit := trainjob["spec"].get("activeDeadlineSeconds")) and not (flagged(trainjob) or failed or completed):
+    if (limit := trainjob["spec"].get("activeDeadlineSeconds")) and not (is_suspended(trainjob) or failed or completed):
         left = limit - age(suspended.get("lastTransitionTime", trainjob["metadata"]["creationTimestamp"]))
     overdue = left is not None and left <= 0
     failed = _condition("Failed", "DeadlineExceeded") if overdue else failed
@@ -99,13 +101,13 @@ async def trainer(world: World, trainjob: Obj) -> float | None:
         return None
     if not source:
         return 0.1  # each kind has its own watch, so the runtime may only be late
-    spec: Obj = runtime.expected(trainjob, source) | {"suspend": flagged(trainjob)}
+    spec: Obj = runtime.expected(trainjob, source) | {"suspend": is_suspended(trainjob)}
     runtime.place(trainjob, spec)
     for job in spec["replicatedJobs"]:
         job["template"]["spec"] |= dict.fromkeys(("parallelism", "completions"), source["spec"]["mlPolicy"]["numNodes"])
     if not (live := world.get("JobSet", trainjob, name(trainjob))):
         await world.create(trainjob, "JobSet", name(trainjob), {"spec": spec})
-    elif (flagged(trainjob) or flagged(live)) and _containers(spec) == _containers(live["spec"]):
+    elif (is_suspended(trainjob) or is_suspended(live)) and _containers(spec) == _containers(live["spec"]):
         await world.put(live, "spec", **spec)
     return None
 
@@ -126,10 +128,10 @@ async def kueue(world: World, job: Obj) -> float | None:
             await world.put(workload, "status", conditions=conditions(Finished=True))
         return None
     if not workload:
-        if not flagged(job):
+        if not is_suspended(job):
             await world.put(job, "spec", suspend=True)
             return None
-        if any(not flagged(part) for part in world.owned(job, "JobSet")):
+        if any(not is_suspended(part) for part in world.owned(job, "JobSet")):
             return None
         cluster = job["spec"].get("rayClusterSpec", job["spec"])
         spec = {"gpus": ray.gpus(cluster) if "headGroupSpec" in cluster else 2, "queueName": label(job, queues.QUEUE)}

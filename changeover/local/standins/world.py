@@ -7,10 +7,10 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
+from changeover.kinds import RESOURCES
 from changeover.kube.client import ApiError, Kube
 from changeover.local.standins import DOWN
 from changeover.objects import (
-    RESOURCES,
     Obj,
     Patch,
     Query,
