@@ -72,7 +72,9 @@ class Job:
         samples = self.bench.samples
         job = samples.rayjob(self.name, 0, False, None, RAY_DEDUP_LOGS="0", **self.case.env)
         job["spec"] |= {"entrypoint": self.case.command, "shutdownAfterJobFinishes": True, "submissionMode": "HTTPMode"}
-        pod = job["spec"]["rayClusterSpec"]["headGroupSpec"]["template"]["spec"]
+        head = job["spec"]["rayClusterSpec"]["headGroupSpec"]
+        head["rayStartParams"]["num-cpus"] = "2"  # Ray Train V1 takes one for itself
+        pod = head["template"]["spec"]
         container = pod["containers"][0]
         pod["volumes"].append({"name": "examples", "configMap": {"name": "examples"}})
         container["volumeMounts"].append({"name": "examples", "mountPath": "/examples"})
