@@ -13,7 +13,7 @@ from changeover.kinds import pods, ray
 from changeover.kube.client import ApiError, in_batches
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
-from changeover.objects import Obj, age, dig, now, uid
+from changeover.objects import Obj, dig, now, uid
 from changeover.plans import endings, suspend
 from changeover.plans.work import Work, why_unresumable
 from changeover.ray import agent
@@ -132,7 +132,7 @@ async def set_backstop(ctx: Context) -> None:
     left = (stop.deadline - now()).total_seconds() + BACKSTOP_MARGIN
 
     async def limit(pod: Obj) -> None:
-        seconds = max(1, math.ceil(age(pod["status"]["startTime"]) + left))
+        seconds = max(1, math.ceil(ctx.kube.age(pod["status"]["startTime"]) + left))
         if seconds < pod["spec"].get("activeDeadlineSeconds", math.inf) - 2:
             body = {"metadata": {"uid": uid(pod)}, "spec": {"activeDeadlineSeconds": seconds}}
             await ctx.kube.send_patch(pod, body)

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from changeover import metrics, names
 from changeover.activities.planning import make_plan
+from changeover.activities.rehearsal import rehearse
 from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
 from changeover.api.results import Rolled
@@ -70,6 +71,8 @@ async def _plan(ctx: Context, target: Obj) -> None:
     if op.result.outcome == "waiting":  # it has taken the lock again, now that it has quota
         return
     op.plan, s = await make_plan(ctx.kube, target, op.request, op.result.started_at)
+    if op.action != "guard":
+        await rehearse(ctx.kube, s, op.plan)
     op.note(*op.plan.notes)
     if op.plan.stop:
         op.record_saved(op.plan.unseen)

@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from changeover import manifests
 from changeover.api.errors import Refused
@@ -11,7 +11,7 @@ from changeover.kinds import Snapshot, ray
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import snapshot
-from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
+from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, now, uid
 from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
@@ -40,7 +40,12 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
     s = await snapshot(kube, target, references=type(request) is not Suspend)
     serves = target["kind"] == "RayService"
     if isinstance(request, Guard):
-        return plan_guard(s, request, await _exposure(kube, s) if serves else None), s
+        plan = plan_guard(s, request, await _exposure(kube, s) if serves else None)
+        if plan.stop and (cluster := s.one("RayCluster")):
+            # Urgent work has been waiting since the cluster was deleted, not since we noticed.
+            waited = kube.age(cluster["metadata"]["deletionTimestamp"])
+            plan.stop.deadline = now() + timedelta(seconds=plan.stop.timeout - waited)
+        return plan, s
     if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
         rollout.serving_cluster(s)
         after = await wanted_spec(kube, target, request, when)
@@ -49,12 +54,6 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
         return plan_resume(s, request), s
     assert isinstance(request, Suspend)
     plan = plan_restart(s, request) if isinstance(request, Restart) else plan_suspend(s, request)
-    if plan.stop and plan.stop.flag_last:  # learn of a denial before the work is ended
-        spec = {"active": False} if s.workload else plan.stop.spec
-        await kube.send_patch(s.workload or target, {"spec": spec}, dry_run=True)
-    if plan.revive:  # past the commit point, a denial would be retried for ever
-        await kube.send_patch(target, {"spec": plan.revive.spec}, dry_run=True)
-        await kube.send_patch(s.one("JobSet") or target, {}, status=True, dry_run=True)
     if plan.stop and plan.stop.notice and plan.stop.cluster:
         await _check_reach(kube, s, plan.stop.cluster.name)
     return plan, s

@@ -6,6 +6,7 @@ from contextlib import suppress
 from datetime import datetime
 
 from changeover.activities.planning import make_plan
+from changeover.activities.rehearsal import Denied, rehearse
 from changeover.api.requests import ObjectRequest
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import pod_logs, secrets
@@ -24,6 +25,12 @@ LISTEN_SECONDS = 3.0
 async def preview(kube: Kube, target: Obj, request: ObjectRequest, when: datetime) -> tuple[Plan, list[str]]:
     """The plan, and a line on each job. Raises what the operation itself would refuse at once."""
     plan, s = await make_plan(kube, target, request, when)
+    try:
+        await rehearse(kube, s, plan)
+    except Denied as denied:
+        if not (denied.lacks_a_right and _has_own_worker()):
+            raise
+        plan.notes.append(f"the worker acts with its own rights, which were not tried. With yours, {denied}")
     if not plan.stop or plan.stop.notice not in ("jobs", "pods"):
         return plan, []
     if plan.stop.notice == "pods":
@@ -41,6 +48,13 @@ async def preview(kube: Kube, target: Obj, request: ObjectRequest, when: datetim
     if not has_command and not all(work.ready for work in found.values()):
         plan.steps.insert(0, suspend.wait_step(plan.stop.timeout))
     return plan, [f"job {job}: {plans.describe(work, plan.stop.timeout)}" for job, work in found.items()]
+
+
+def _has_own_worker() -> bool:
+    """Whether a Temporal is configured. The embedded worker has the caller's rights."""
+    from temporalio.envconfig import ClientConfig  # slow to import, and seldom needed
+
+    return bool(ClientConfig.load_client_connect_config().get("target_host"))
 
 
 async def _survey(kube: Kube, s: Snapshot, stop: Stop) -> dict[str, Work]:

@@ -5,19 +5,24 @@ import time
 from changeover.activities import teardown
 from changeover.activities.revive import remove
 from changeover.activities.step import Context, step
-from changeover.api.errors import Failed
+from changeover.api.errors import Failed, Refused
+from changeover.api.requests import Suspend
 from changeover.api.results import Started
 from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kueue, pods, runtime
+from changeover.kube import events
+from changeover.kube.client import ApiError
 from changeover.kube.view import View
 from changeover.lock.lease import where
 from changeover.objects import Patch, deleting, dig, is_true, label, now, uid
 from changeover.plans.resume import start_patch
-from changeover.plans.suspend import paused
+from changeover.plans.suspend import paused, plan_suspend
 from changeover.records import LockRecord, ObjectRef, SuspendRecord
 from changeover.words import some, span
 
 QUOTA_SECONDS = 3.0
 """How long Kueue gets to admit a job before it counts as waiting for quota."""
+OPERATOR_SECONDS = 10.0
+"""How long the operator gets to say Suspended, once the pods are gone."""
 SETTLE_SECONDS = 10.0
 """How long the Job controller gets to record a suspend."""
 
@@ -33,9 +38,11 @@ async def await_rest(ctx: Context) -> None:
         state = ctx.kind.state(s)
         if state not in ("suspending", "suspended"):
             return None
-        return teardown.left_over(s.pods) or (f"waiting for {ctx.kind.operator}" if state == "suspending" else None)
+        # With nothing left of the last run, an operator that is down or rejects the spec need not say so.
+        unsaid = state == "suspending" and (s.parts or ctx.left(min(OPERATOR_SECONDS, _timeout(ctx))) > 0)
+        return teardown.left_over(s.pods) or (f"waiting for {ctx.kind.operator}" if unsaid else None)
 
-    if waiting := await ctx.until(rested, ctx.left(_timeout(ctx))):
+    if waiting := await ctx.until(rested, ctx.left(_timeout(ctx)), poll=1):
         raise Failed(f"still {waiting} after {span(_timeout(ctx))}")
 
 
@@ -80,6 +87,8 @@ async def start(ctx: Context) -> None:
             drift = runtime.drift(s, runtime.live_runtime(s))
             op.result.started = Started(images=ctx.kind.images(s), drift=drift)
             op.phase, op.plan.digests = "starting", mark.digests if mark else {}
+            if op.action != "guard" and (start_patch(s) or _activate(s)):
+                op.plan.suspended_at = _version(s)
             await ctx.save()
         if op.plan.rerun:
             await view.until(lambda view: _replaced(ctx, view), ctx.say, float("inf"), poll=5)
@@ -91,12 +100,33 @@ async def start(ctx: Context) -> None:
             if not patch and not (kueue.admitted(s) and ctx.kind.push_start(s)):
                 return None
             if patch:
-                await view.patch(patch)
+                await _send_unsuspension(ctx, view, s, patch)
             elif time.monotonic() >= patient_until and await _push(ctx, view, s):
                 return None
             return f"waiting for {ctx.kind.operator} to follow"
 
         await view.until(unsuspend, ctx.say, float("inf"), poll=ctx.kind.patience or 5)
+
+
+def _version(s: Snapshot) -> tuple[str, int]:
+    """Of the object whose spec says whether it is suspended."""
+    switch = s.workload or s.target
+    return uid(switch), switch["metadata"]["generation"]
+
+
+async def _send_unsuspension(ctx: Context, view: View, s: Snapshot, patch: Patch) -> None:
+    (switch, generation), before = _version(s), ctx.op.plan.suspended_at
+    # Our own write and then someone else's make two generations.
+    if paused(s) and before and switch == before[0] and generation >= before[1] + 2:
+        raise Failed("someone suspended it again meanwhile, so it stays suspended")
+    try:
+        await view.patch(patch)
+    except ApiError as error:
+        if error.transient or not paused(s):
+            raise
+        plan = ctx.op.plan
+        untouched = not (plan.stop or plan.revive or plan.rerun or plan.replaced)
+        raise (Refused if untouched else Failed)(f"it stays suspended, as Kubernetes refuses: {error}") from None
 
 
 async def _settled(ctx: Context, view: View) -> str | None:
@@ -180,6 +210,8 @@ async def await_running(ctx: Context) -> None:
         return f"{'admitted by Kueue, but ' if s.workload else ''}{why}"
 
     if waiting := await ctx.until(running, ctx.left(_timeout(ctx)), poll=ctx.kind.patience or 1):
+        if rejection := await events.rejection(ctx.kube, await ctx.target()):
+            waiting += f"; {ctx.kind.operator} has rejected its spec: {rejection}"
         raise Failed(f"it was resumed, and does not run after {span(_timeout(ctx))}: {waiting}")
 
 
@@ -213,3 +245,20 @@ async def await_quota(ctx: Context) -> None:
 
     if waiting := await ctx.until(admitted, ctx.left(_timeout(ctx))):
         op.result.summary = f"still {waiting}"
+
+
+@step("Plan to suspend it again")
+async def plan_suspending_again(ctx: Context) -> None:
+    """For a resume that was cancelled before the job ran. There is no work to save yet."""
+    op = ctx.op
+    if not op.plan.start:
+        return
+    s = await ctx.look()
+    try:
+        op.plan = plan_suspend(s, Suspend(target=op.result.target, checkpoint=False))
+    except Refused as error:
+        op.note(f"it could not be suspended again: {error}")
+        return
+    op.result.started, op.phase = None, "committing"
+    op.stopped.pods, op.stopped.gpus = len(s.pods), pods.gpus_held(s.pods)
+    await ctx.save()

@@ -18,8 +18,10 @@ from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
+from changeover.lock import lease
 from changeover.objects import Obj
 from changeover.plans import serve
+from changeover.records import LockRecord
 from changeover.redaction import redact
 from changeover.words import some, span
 
@@ -102,6 +104,9 @@ async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
             raise Superseded("KubeRay switched to it nevertheless")
         if s.target["metadata"]["generation"] != ctx.op.roll.generation:
             raise Superseded("its spec has been changed again")
+        for found in await view.list(lease.where(ctx.op.namespace, ctx.op.uid)):
+            if LockRecord.on(found).queue:  # the gate stays shut, and the guard comes back after that operation
+                raise Superseded("another operation asked for the lock")
         return advice
 
     try:

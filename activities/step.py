@@ -9,8 +9,7 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass
-from datetime import datetime
+from dataclasses import dataclass, field
 
 from changeover.api.errors import Failed, Refused
 from changeover.kinds import Kind, Snapshot, kind_of, pods, ray
@@ -18,7 +17,7 @@ from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import Gone, snapshot, target_query
 from changeover.kube.view import Check, Reader, View
 from changeover.lock import lease
-from changeover.objects import Obj, Query, now, uid
+from changeover.objects import Obj, Query, uid
 from changeover.ray.agent import Agent, Task
 from changeover.ray.dashboard import Ray
 from changeover.records import ObjectRef, Operation
@@ -36,8 +35,8 @@ class Context:
     say: Callable[[str], None] = lambda _: None
     """Tells whoever is watching what the step waits for."""
     lease: Obj | None = None
-    began: datetime | None = None
-    """When the step was first scheduled, so that a retry does not restart its clock."""
+    began: float = field(default_factory=time.monotonic)
+    """When the step was first scheduled, on the monotonic clock, so that a retry does not restart its clock."""
 
     @property
     def kind(self) -> Kind:
@@ -80,7 +79,7 @@ class Context:
 
     def left(self, seconds: float) -> float:
         """What remains of a time that counts from the start of this step."""
-        return seconds - (now() - (self.began or now())).total_seconds()
+        return seconds - (time.monotonic() - self.began)
 
 
 @dataclass(frozen=True)
@@ -109,7 +108,7 @@ def step(
     return register
 
 
-async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], None], began: datetime) -> Operation:
+async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], None], began: float) -> Operation:
     """Raises only Refused, Failed and Overtaken."""
     kube.admit(op.namespace)
     delay, failing_since, last_failure = 0.0, 0.0, -math.inf

@@ -11,6 +11,7 @@ from changeover.activities.pod_watch import PodWatch
 from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
 from changeover.kinds import Snapshot, is_suspended, kueue
+from changeover.kube import events
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
@@ -91,7 +92,9 @@ async def _request_suspension(ctx: Context, view: View, *, change_spec: bool = T
                 "waiting for Kueue's new Workload" if wanted and kueue.between(s) and waited < KUEUE_SECONDS else None
             )
         elif waited >= kind.patience and (patch := kind.push_stop(s, stop)):
-            await view.patch(patch)
+            await _send_suspension(
+                ctx, view, patch, first=ctx.op.phase == "committing" and not stop.spec and kind.runs_ray
+            )
         return f"waiting for {kind.operator} to follow"
 
     await view.until(irreversible, ctx.say, float("inf"), poll=kind.patience or 5)
@@ -195,4 +198,6 @@ async def _settle(ctx: Context, held_by_others: list[Obj]) -> None:
     await ctx.until(owners_gone)
     with suppress(Gone):
         if not op.plan.roll and await ctx.until(at_rest, OPERATOR_SECONDS):
-            op.note(f"the pods are gone, but {ctx.kind.operator} has not updated the status yet; is it running?")
+            rejection = await events.rejection(ctx.kube, await ctx.target())
+            why = f"it rejects the spec: {rejection}" if rejection else "is it running?"
+            op.note(f"the pods are gone, but {ctx.kind.operator} has not updated the status yet; {why}")

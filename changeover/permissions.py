@@ -43,7 +43,7 @@ _SHARED = (
         for r in ("httproutes", "grpcroutes", "referencegrants")
     ),
     Right("coordination.k8s.io", "leases", (*WATCH, "create", "patch"), "Lock an object, and record what is done."),
-    Right("", "events", ("create",), "Tell `kubectl describe` what happened."),
+    Right("", "events", ("create", "list"), "Say what happened, and learn why an operator rejects a spec."),
 )
 RIGHTS = [*(right for kind in KINDS.values() for right in kind.rights), *_SHARED]
 

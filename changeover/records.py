@@ -178,6 +178,8 @@ class Plan(Data):
     digests: dict[str, str] = {}
     """The bytes that each image pulled before the suspend."""
     needs_quota: bool = False
+    suspended_at: tuple[str, int] | None = None
+    """The UID and generation of the target, or of its Workload, as we were about to unsuspend it."""
     revive: Revival | None = None
     rerun: list[ObjectRef] = []
     """The Jobs to replace, so that their finished indexes run again."""
@@ -228,7 +230,8 @@ class Operation(Data):
     def committed(self) -> bool:
         """Whether recovery must finish it, rather than undo it."""
         if self.plan.roll:
-            return bool(self.plan.stop) and not self.plan.roll.back
+            irreversible = self.plan.stop or (self.plan.roll.final and self.plan.roll.saved)
+            return bool(irreversible) and not self.plan.roll.back
         # The guard acts on what someone else has already committed to.
         begun = self.phase != "planned" or self.action == "guard" or self.plan.replaced is not None
         return begun and not self.plan.idle

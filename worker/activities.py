@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Callable
 from datetime import datetime, timedelta
 from typing import Any
@@ -55,10 +56,12 @@ def _bind(step: Step, kube: Kube) -> Callable[..., Any]:
                 await asyncio.sleep(1)
                 activity.heartbeat(waiting)
 
+        # Both times are by Temporal's clock, which this machine's may not agree with.
+        began = time.monotonic() - (activity.info().started_time - activity.info().scheduled_time).total_seconds()
         heart = asyncio.create_task(beat())
         try:
             with metrics.STEP_SECONDS.labels(step.run.__name__).time():
-                op = await perform(step, kube, op, say, activity.info().scheduled_time)
+                op = await perform(step, kube, op, say, began)
         except (Refused, Failed, Overtaken) as error:
             kind = next(k for k in (Refused, Failed, Overtaken) if isinstance(error, k)).__name__
             raise ApplicationError(str(error), type=kind, non_retryable=True) from None

@@ -1,6 +1,7 @@
 """Recovery with no Temporal: the same sequences, with each step called directly."""
 
 import asyncio
+import time
 import uuid
 from collections.abc import Callable
 
@@ -26,7 +27,7 @@ class Directly(Runner):
 
     async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
         self.say(step.summary)
-        must_finish, self.op = self.op.must_finish, await perform(step, self._kube, self.op, self.say, now())
+        must_finish, self.op = self.op.must_finish, await perform(step, self._kube, self.op, self.say, time.monotonic())
         self.op.must_finish = must_finish
 
     def say(self, text: str) -> None:

@@ -6,6 +6,7 @@ from pydantic import ValidationError
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
+from changeover.activities import rollout
 from changeover.activities.locking import take_over
 from changeover.records import Operation
 from changeover.workflows import sequences
@@ -21,6 +22,8 @@ async def recover(runner: Runner) -> None:
     if not op.committed:
         raise Cancelled("its workflow ended before the commit point, so it was undone")
     if op.plan.roll:
+        if op.roll.final and not op.plan.stop:
+            await runner.do(rollout.change)
         await sequences.finish_roll(runner)
     elif op.plan.stop and op.phase != "starting":
         await sequences.finish_stop(runner)

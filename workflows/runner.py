@@ -41,8 +41,7 @@ class Runner(ABC):
 
     def raise_if_cancelled(self) -> None:
         if self.cancelled and not self.op.must_finish:
-            resumed = self.op.result.started is not None
-            raise Cancelled("it was resumed, and the wait for it was cancelled" if resumed else "it was cancelled")
+            raise Cancelled("it was cancelled")
 
     async def waiting_for_quota(self) -> None:  # noqa: B027 (only a fleet cares)
         """Nothing will happen for a while."""
@@ -72,4 +71,8 @@ class Runner(ABC):
         else:
             if self.op.plan.roll and self.op.roll.reverted_at:
                 summary += f"; it is back on its old spec and on {self.op.roll.old.name}"
+            elif isinstance(error, Cancelled) and self.op.result.started:
+                summary += "; it has been started, and nobody waits for it to run"
+            elif isinstance(error, Cancelled) and self.op.action == "resume":
+                summary += "; it is suspended"
         self.op.result.outcome, self.op.result.summary = _OUTCOMES.get(type(error), "failed"), summary

@@ -107,3 +107,13 @@ async def undo(runner: Runner) -> None:
         await go_back(runner)
     elif runner.op.plan.stop and runner.op.phase == "planned":
         await runner.do(prepare.stand_down)
+    elif runner.cancelled and runner.op.action == "resume" and runner.op.plan.suspended_at:
+        await suspend_again(runner)
+
+
+async def suspend_again(runner: Runner) -> None:
+    if runner.op.phase == "queued":  # it released the lock while it waited for quota
+        await runner.do(locking.begin)
+    await runner.do(resume.plan_suspending_again)
+    if runner.op.plan.stop:
+        await finish_stop(runner)

@@ -25,6 +25,7 @@ from changeover.workflows.sequences import undo
 HEARTBEAT = timedelta(seconds=6)
 RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))
 LONGEST_SETTLE = 2.0
+_Cancel = workflow.ActivityCancellationType
 _ERRORS: dict[str | None, type[Exception]] = {"Refused": Refused, "Failed": Failed, "Overtaken": Overtaken}
 
 
@@ -45,6 +46,8 @@ class InTemporal(Runner):
     async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
         self.raise_if_cancelled()
         workflow.set_current_details(f"**{self.op.action} {self.op.result.target}**: {step.summary}")
+        # A cleanup must not begin while the step that it cleans up after can still write.
+        awaits_cancel = step.waits and workflow.patched("await-cancelled-steps")
         activity = workflow.start_activity(
             step.name,
             self.op.model_dump(mode="json", exclude_defaults=True),
@@ -52,6 +55,7 @@ class InTemporal(Runner):
             start_to_close_timeout=timedelta(days=30),
             heartbeat_timeout=HEARTBEAT,
             retry_policy=RETRY,
+            cancellation_type=_Cancel.WAIT_CANCELLATION_COMPLETED if awaits_cancel else _Cancel.TRY_CANCEL,
         )
         while not activity.done():
             try:

@@ -6,6 +6,7 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
+from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
@@ -70,6 +71,8 @@ class Kube:
         """When the user last ran a command. Before it, they may have signed their exec plugin in as someone else."""
         self._login_follows = 0.0
         self._login_failure: str | None = None
+        self._server_date: tuple[str, float] | None = None
+        """The Date header of the API server's last reply, and when that came."""
         self._lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -201,7 +204,7 @@ class Kube:
     async def delete(self, where: Query, pinned: str, **options: Any) -> None:
         body = {"preconditions": {"uid": pinned}, "propagationPolicy": "Background", **options}
         try:
-            await self.write(Call("DELETE", await self.path(where), body))
+            await (self.read if "dryRun" in options else self.write)(Call("DELETE", await self.path(where), body))
         except ApiError as error:
             # A conflict usually means that the name is now another object's.
             if error.status != 404 and (error.status != 409 or pinned in map(uid, await self.list(where))):
@@ -214,12 +217,21 @@ class Kube:
         """Raises what the API server refuses. An error status from a pod, through the proxy, is a reply."""
         async with self._open(call) as response:
             reply = Reply(response.status, await response.read())
+        if "/proxy/" not in call.path and "Date" in response.headers:
+            self._server_date = response.headers["Date"], time.monotonic()
         status = _status(reply) if reply.status >= 400 else None
         if status or (reply.status >= 400 and "/proxy/" not in call.path):
             message = dig(status, "message") or f"{call.method} {call.path}: HTTP {reply.status}"
             delay = response.headers.get("Retry-After", "")
             raise ApiError(reply.status, redact(message, call.body), float(delay) if delay.isdigit() else 0)
         return reply
+
+    def age(self, timestamp: str) -> float:
+        """The seconds since a time that the cluster wrote down, by the cluster's clock and not by this machine's."""
+        assert self._server_date
+        date, received = self._server_date
+        then = (parsedate_to_datetime(date) - datetime.fromisoformat(timestamp)).total_seconds()
+        return max(0, then + time.monotonic() - received)
 
     async def path(self, where: Query) -> str:
         version = await self._version(where.kind)

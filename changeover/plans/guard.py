@@ -1,7 +1,5 @@
 """Plans the care for a change that someone else made. It never edits a target's spec."""
 
-from datetime import datetime, timedelta
-
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import Checks, Guard, StopOptions
@@ -27,8 +25,8 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
         roll = Roll(effect="new cluster", old=ObjectRef.of(serving_cluster(s)), ours=False, checks=public)
         roll.new = next((ObjectRef.of(c) for c in s.parts if name(c) == rayservice.pending(s.target)), None)
         return new_cluster_plan(s, roll, s.target["spec"], exposure)
-    if cluster := s.one("RayCluster"):
-        return _finish_suspend(s, request, cluster)
+    if s.one("RayCluster"):
+        return _finish_suspend(s, request)
     if is_suspended(s.target):
         stop = Stop(pods=kind.selectors(s))
         plan = Plan(stop=stop, steps=["make the JobSet follow, and see its pods gone"])
@@ -39,13 +37,11 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
     return Plan(start=True, steps=["make the JobSet follow"], notes=kind.check_start(s, SuspendRecord.on(s.target)))
 
 
-def _finish_suspend(s: Snapshot, request: Guard, cluster: Obj) -> Plan:
+def _finish_suspend(s: Snapshot, request: Guard) -> Plan:
     stop = kind_of(request.target).stop(s, restart=False, notice=True)
     stop.spec, stop.mark, stop.flag_last = {}, None, False
     plan = Plan(stop=stop, steps=["give notice", "see the pods gone"])
     give_notice(s, plan, stop, _options(s.target, request, plan))
-    # Urgent work has been waiting since the cluster was deleted, not since we noticed.
-    stop.deadline = datetime.fromisoformat(cluster["metadata"]["deletionTimestamp"]) + timedelta(seconds=stop.timeout)
     return plan
 
 

@@ -39,7 +39,10 @@ def serving_cluster(s: Snapshot) -> Obj:
 def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None) -> Plan:
     old, before = serving_cluster(s), s.target["spec"]
     if rayservice.pending(s.target):
-        raise Refused(f"a rollout to {rayservice.pending(s.target)} is already under way")
+        raise Refused(
+            f"a rollout to {rayservice.pending(s.target)} is already under way. If the guard has rejected it, revert "
+            "the change where it was made"
+        )
     if spelling.same(after, before):
         return Plan(idle="it already has this spec")
     if is_suspended(s.target | {"spec": after}):

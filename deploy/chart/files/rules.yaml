@@ -51,8 +51,8 @@ namespaced:
   - {apiGroups: ["gateway.networking.k8s.io"], resources: [referencegrants], verbs: [list]}
   # Lock an object, and record what is done.
   - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch]}
-  # Tell `kubectl describe` what happened.
-  - {apiGroups: [""], resources: [events], verbs: [create]}
+  # Say what happened, and learn why an operator rejects a spec.
+  - {apiGroups: [""], resources: [events], verbs: [create, list]}
 clusterWide:
   # Most runtimes are in no namespace.
   - {apiGroups: ["trainer.kubeflow.org"], resources: [clustertrainingruntimes], verbs: [list, watch]}
