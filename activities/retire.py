@@ -28,8 +28,8 @@ UNTOUCHED_SECONDS = 60.0
 """How long going back waits for the applications of an old cluster that the rollout never changed."""
 
 
-@step("Commit: check once more that no traffic can reach the cluster")
-async def condemn(ctx: Context) -> None:
+@step("Commit: check once more that no traffic can reach the cluster", stored_as="condemn")
+async def choose_clusters_to_delete(ctx: Context) -> None:
     op, roll = ctx.op, ctx.op.roll
     if op.plan.stop:
         return

@@ -89,20 +89,23 @@ class Step:
     waits: bool
     """A cancel abandons a step that waits. Any other runs to its end first."""
     fenced: bool
+    """Whether it may run only while the lock is still its operation's."""
+    stored_as: str
+    """Its name in histories and metrics, which stays when its function is renamed."""
 
     @property
     def name(self) -> str:
-        return f"changeover.{self.run.__name__}"
+        return f"changeover.{self.stored_as}"
 
 
 STEPS: list[Step] = []
 
 
 def step(
-    summary: str, *, waits: bool = False, fenced: bool = True
+    summary: str, *, waits: bool = False, fenced: bool = True, stored_as: str = ""
 ) -> Callable[[Callable[[Context], Awaitable[None]]], Step]:
     def register(run: Callable[[Context], Awaitable[None]]) -> Step:
-        STEPS.append(Step(run, summary, waits, fenced))
+        STEPS.append(Step(run, summary, waits, fenced, stored_as or run.__name__))
         return STEPS[-1]
 
     return register

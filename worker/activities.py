@@ -60,7 +60,7 @@ def _bind(step: Step, kube: Kube) -> Callable[..., Any]:
         began = time.monotonic() - (activity.info().started_time - activity.info().scheduled_time).total_seconds()
         heart = asyncio.create_task(beat())
         try:
-            with metrics.STEP_SECONDS.labels(step.run.__name__).time():
+            with metrics.STEP_SECONDS.labels(step.stored_as).time():
                 op = await perform(step, kube, op, say, began)
         except (Refused, Failed, Overtaken) as error:
             kind = next(k for k in (Refused, Failed, Overtaken) if isinstance(error, k)).__name__

@@ -11,14 +11,14 @@ from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.worker.activities import activities
 from changeover.worker.watchman import Watchman
-from changeover.workflows import fleet, operations, recover
+from changeover.workflows import fleet, guard, recover, restart, resume, rollout, suspend
 
 WORKFLOWS = [
-    operations.Suspend,
-    operations.Resume,
-    operations.Restart,
-    operations.Rollout,
-    operations.Guard,
+    suspend.Suspend,
+    resume.Resume,
+    restart.Restart,
+    rollout.Rollout,
+    guard.Guard,
     fleet.Fleet,
     fleet.Scheduled,
     recover.Recover,

@@ -14,8 +14,8 @@ from changeover.objects import Query, now, query
 from changeover.records import EXPIRY, Claim, LockRecord, Operation
 from changeover.words import span
 from changeover.workflows.recover import recover
+from changeover.workflows.restart import undo_roll_or_stop
 from changeover.workflows.runner import Runner
-from changeover.workflows.sequences import undo
 
 Say = Callable[[str], None]
 
@@ -62,4 +62,4 @@ async def release(kube: Kube, scope: str, say: Say, *, target: str | None = None
 async def _recover(kube: Kube, op: Operation, say: Say) -> Result:
     op.taken_from = op.ticket.run_id
     op.ticket = Claim(workflow_id="changeover release", run_id=str(uuid.uuid4()), started=now())
-    return await Directly(op, kube, say).run(recover, undo)
+    return await Directly(op, kube, say).run(recover, undo_roll_or_stop)

@@ -9,8 +9,11 @@ from temporalio.exceptions import ApplicationError
 from changeover.activities import rollout
 from changeover.activities.locking import take_over
 from changeover.records import Operation
-from changeover.workflows import sequences
+from changeover.workflows.restart import undo_roll_or_stop
+from changeover.workflows.resume import unsuspend
+from changeover.workflows.rollout import finish_roll
 from changeover.workflows.runner import Cancelled, Runner
+from changeover.workflows.suspend import finish_stop
 from changeover.workflows.temporal import InTemporal, ticket
 
 
@@ -24,11 +27,11 @@ async def recover(runner: Runner) -> None:
     if op.plan.roll:
         if op.roll.final and not op.plan.stop:
             await runner.do(rollout.change)
-        await sequences.finish_roll(runner)
+        await finish_roll(runner)
     elif op.plan.stop and op.phase != "starting":
-        await sequences.finish_stop(runner)
+        await finish_stop(runner)
     if op.plan.start:
-        await sequences.unsuspend(runner)
+        await unsuspend(runner)
         runner.op.result.summary = "resumed; nobody waited for it to run"
 
 
@@ -41,4 +44,4 @@ class Recover:
         except (ValidationError, TypeError):
             raise ApplicationError("only workers start this; use `changeover release`", type="Refused") from None
         op.taken_from, op.ticket = op.ticket.run_id, ticket()
-        return (await InTemporal(op).run(recover, sequences.undo)).model_dump(mode="json", exclude_none=True)
+        return (await InTemporal(op).run(recover, undo_roll_or_stop)).model_dump(mode="json", exclude_none=True)

@@ -20,7 +20,6 @@ from changeover.api.results import Result
 from changeover.lock.lease import Overtaken
 from changeover.records import Claim, Operation
 from changeover.workflows.runner import Runner, Sequence
-from changeover.workflows.sequences import undo
 
 HEARTBEAT = timedelta(seconds=6)
 RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))
@@ -43,8 +42,11 @@ def ticket() -> Claim:
 
 
 class InTemporal(Runner):
+    step = ""
+
     async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
         self.raise_if_cancelled()
+        self.step = step.summary
         workflow.set_current_details(f"**{self.op.action} {self.op.result.target}**: {step.summary}")
         # A cleanup must not begin while the step that it cleans up after can still write.
         awaits_cancel = step.waits and workflow.patched("await-cancelled-steps")
@@ -81,8 +83,7 @@ class InTemporal(Runner):
             await asyncio.gather(handle.signal("waiting", self.op.uid), return_exceptions=True)
 
 
-async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: Sequence) -> dict[str, Any]:
-    """The frame of every operation: take the lock and plan, do the body, undo it if it fails, leave."""
+def _new_operation(model: type[ObjectRequest], arguments: tuple[Any, ...]) -> Operation:
     request: ObjectRequest = parse(model, arguments)
     info = workflow.info()
     if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
@@ -100,15 +101,36 @@ async def operate(model: type[ObjectRequest], arguments: tuple[Any, ...], body: 
     # Requests that waited for a worker all start at once. Each leaves time for earlier ones to join the queue.
     late = (workflow.now() - info.workflow_start_time).total_seconds()
     op.settle = 0 if info.parent else min(late, LONGEST_SETTLE)
+    return op
 
-    async def planned(runner: Runner) -> None:
-        await runner.do(locking.begin)
-        if runner.op.plan.idle:
-            runner.op.result.outcome, runner.op.result.summary = "unchanged", runner.op.plan.idle
-        else:
-            await body(runner)
 
-    return conclude(await InTemporal(op).run(planned, undo))
+class OperationWorkflow:
+    """What the workflows that act on one object share."""
+
+    _runner: InTemporal | None = None
+
+    @workflow.query
+    def status(self) -> dict[str, Any]:
+        """The step that runs now, and whether a cancel could still undo the operation."""
+        if not self._runner:
+            return {}
+        op, step = self._runner.op, self._runner.step
+        return {"operation": op.action, "target": op.result.target, "step": step, "can_be_undone": not op.must_finish}
+
+    async def operate(
+        self, model: type[ObjectRequest], arguments: tuple[Any, ...], body: Sequence, undo: Sequence
+    ) -> dict[str, Any]:
+        """The frame of every operation: take the lock and plan, do the body, undo it if it fails, leave."""
+        self._runner = InTemporal(_new_operation(model, arguments))
+
+        async def planned(runner: Runner) -> None:
+            await runner.do(locking.begin)
+            if runner.op.plan.idle:
+                runner.op.result.outcome, runner.op.result.summary = "unchanged", runner.op.plan.idle
+            else:
+                await body(runner)
+
+        return conclude(await self._runner.run(planned, undo))
 
 
 def conclude(result: Result) -> dict[str, Any]:

@@ -174,6 +174,8 @@ async def test_a_cleanup_begins_only_when_the_cancelled_step_has_ended(env):
     target = await env.add_kind("rayjob")
     handle = await env.start(Suspend, target, checkpoint_command="sleep 200; exit 0")
     await env.reached(handle, "Get ready")
+    status = await handle.workflow.query("status")
+    assert (status["step"], status["can_be_undone"]) == ("Get ready to give the job notice", True)
     await handle.cancel()
     await asyncio.gather(handle.result(), return_exceptions=True)
 
