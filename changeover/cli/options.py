@@ -54,6 +54,8 @@ def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.P
         settings: dict[str, Any] = {"default": None}
         if field.annotation is bool:
             settings["is_flag"], flag = True, f"{flag}/--no-{flag[2:]}" if default else flag
+        elif name == "selector":  # each -l narrows the fleet
+            settings = {"multiple": True, "callback": lambda _ctx, _option, given: ",".join(given) if given else None}
         elif get_origin(field.annotation) is list:
             settings = {"multiple": True}
         elif name.endswith(("timeout", "bake", "loss")):

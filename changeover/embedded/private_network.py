@@ -14,6 +14,7 @@ import struct
 import sys
 from collections.abc import Sequence
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import TextIO
 
 _NEW_USER, _NEW_NETWORK = 0x10000000, 0x40000000
@@ -37,6 +38,13 @@ def _leave_the_machines_network() -> None:
         raise OSError(os.strerror(ctypes.get_errno()))
     with socket.socket() as any_socket:
         fcntl.ioctl(any_socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+
+
+def _reserve(listeners: Sequence[socket.socket]) -> None:
+    """The server picks free ports for itself before it listens on ours, and in here ours look free."""
+    ports = ",".join(str(listener.getsockname()[1]) for listener in listeners)
+    with suppress(OSError):  # some containers mount it read-only, and a clash is rare
+        Path("/proc/sys/net/ipv4/ip_local_reserved_ports").write_text(ports)
 
 
 def _caller(table: TextIO, connection: asyncio.StreamWriter) -> int | None:
@@ -80,6 +88,7 @@ def main(owner: str, descriptors: str, *server: str) -> None:
             f"other users of this machine could not be kept out, since it allows no private network ({error}). "
             f"Set TEMPORAL_ADDRESS; or, if the machine is yours alone, {SOLE_USER}=1"
         )
+    _reserve(listeners)
     sys.exit(asyncio.run(_serve(int(owner), table, listeners, server)))
 
 

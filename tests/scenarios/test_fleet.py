@@ -120,6 +120,14 @@ async def test_a_large_fleet_continues_as_new_and_reports_every_object(env):
 
 
 @pytest.mark.local_only
+async def test_every_selector_that_is_given_counts(env):
+    await add_fleet(env, 1, team="a", tier="dev")
+    await add_fleet(env, 1, team="b", tier="dev")
+    plan = await env.cli("suspend", "-l", "team=a", "-l", "tier=dev", "--dry-run", "-o", "json")
+    assert [member["target"] for member in plan.json["members"]] == ["jobset/a-0"]
+
+
+@pytest.mark.local_only
 async def test_a_bad_selector_is_refused_by_name(env):
     with pytest.raises(Refused, match=r"cannot select.*team in \("):
         await env.client.run(Fleet(operation="suspend", namespace=env.ns, selector="team in (", all=False))
