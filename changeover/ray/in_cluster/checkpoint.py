@@ -57,6 +57,8 @@ class Job:
     def survey(self) -> Facts:
         self._find_runs()
         facts: Facts = self.driver("look", is_train=self.is_train_v1)
+        if facts["kind"] == "tune" and not facts["storage"]:  # its driver was just writing the file that says
+            return {}
         if self.is_train_v2:
             return self._survey_runs(facts)
         if not facts["periodic"] or facts["loss"] <= self.task.max_loss + JUST_AFTER * (facts["age"] is not None):
@@ -165,7 +167,7 @@ class Checkpoint:
                     del self.jobs[name]
                     self.states[name] = {"outcome": "exited", "ended": True, "ready": True}
         time.sleep(0.03)
-        return {"work": dict(self.states)}
+        return {"work": dict(self.states)} if all(self.states.values()) else {}
 
     def act(self, go: bytes) -> Iterator[Facts]:
         if not all(self.states.values()):  # an agent that was started again finds the order waiting
