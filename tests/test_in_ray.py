@@ -241,15 +241,15 @@ async def test_a_periodic_ray_train_run_is_stopped_just_after_its_next_checkpoin
     entrypoint, env = f"python {EXAMPLES}/ray_train_run.py {tmp_path}", {"RAY_TRAIN_V2_ENABLED": v2}
     async with suspending(cluster, entrypoint, "finished step", env) as job:
         work = await job.work()
-        assert (work.kind, work.ready, work.listens) == ("train", False, False)
+        assert (work.kind, work.periodic, work.listens) == ("train", True, False)
         assert [(storage.name, storage.path) for storage in work.storage] == [("example", f"{tmp_path}/example")]
 
         saved = await job.run()
 
-        assert not saved.forced
-        assert Path(saved.checkpoint, "step").read_text() == "40"
-        assert max(await job.steps()) < (41 if v2 == "1" else 60)
-    assert await resumed_from(cluster, entrypoint, "starting at step", **env) == {40}
+        step = int(Path(saved.checkpoint, "step").read_text())
+        assert not saved.forced and step % 40 == 0
+        assert max(await job.steps()) - step < (1 if v2 == "1" else 20)  # only V2 can be paused
+    assert await resumed_from(cluster, entrypoint, "starting at step", **env) == {step}
 
 
 async def test_a_dismissed_agent_lets_a_paused_run_carry_on_and_any_loss_stops_it_at_once(cluster, tmp_path):

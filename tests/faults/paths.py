@@ -165,7 +165,7 @@ async def walk(env, path, before_acting=None):
         "outcome": last.outcome,
         "unwatched": "they went while no worker was watching" in last.summary,
         "state": kind_of(target).state(s),
-        "spec": spec.replace(env.ns, "NAMESPACE"),
+        "spec": spec.replace(env.ns, "NAMESPACE").replace(uid(s.target), "UID"),
         "marked": bool(annotation(s.target, names.SUSPENDED)),
         "pods": sorted((uid(p) in old, [c["image"] for c in pods.containers(p["spec"])]) for p in await env.all("Pod")),
         "clusters": len({label(pod, ray.CLUSTER) for pod in s.pods}),

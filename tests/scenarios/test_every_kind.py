@@ -4,7 +4,7 @@ import pytest
 
 from changeover import Refused, Restart, Resume, Suspend, names
 from changeover.kinds import KINDS, pods
-from changeover.objects import annotation, uid
+from changeover.objects import annotation, controller, uid
 
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
@@ -54,7 +54,7 @@ async def test_restart_replaces_every_pod(env, kind):
     assert not old & {uid(pod) for pod in await env.all("Pod")}
     assert await env.holds() == []
     for part in (part for part in after.parts if part["kind"].lower() in KINDS):
-        with pytest.raises(Refused, match=f"belongs to {target}"):
+        with pytest.raises(Refused, match=f"belongs to {controller(part)['kind'].lower()}/{target.partition('/')[2]}"):
             await env.do(Suspend, f"{part['kind']}/{part['metadata']['name']}")
 
 

@@ -168,7 +168,7 @@ async def test_if_every_worker_dies_the_pods_end_by_themselves_and_release_does_
     assert released.status == 0, released.err
     assert await env.none("Pod") and await env.holds() == []
     env.start_worker()
-    assert (await handle.result()).outcome == "done"
+    assert (await handle.result()).outcome == "forced"  # it never finished saving
 
 
 async def test_a_pod_that_will_not_go_is_named_and_never_forced(env):
