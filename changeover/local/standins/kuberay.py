@@ -4,9 +4,10 @@ import copy
 import secrets
 
 from changeover.kinds import is_suspended, pods, ray
+from changeover.local.standins.features import why_invalid
 from changeover.local.standins.ray import TOKEN, Network
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, age, deleting, dig, is_true, label, name, walk
+from changeover.objects import Obj, age, deleting, dig, is_true, label, name, namespace, walk
 
 
 def origin(owner: Obj) -> dict[str, str]:
@@ -26,12 +27,18 @@ async def make_cluster(world: World, owner: Obj, cluster: str, spec: Obj, **anno
 async def raycluster(world: World, cluster: Obj) -> None:
     if deleting(cluster):
         return
+    if why := why_invalid(cluster["spec"]):  # no pod is made or deleted, and the status stays as it was
+        message = f"The RayCluster spec is invalid {namespace(cluster)}/{name(cluster)}: {why}"
+        await world.warn(cluster, "InvalidRayClusterSpec", message)
+        return
     own, groups = world.owned(cluster, "Pod"), ray.groups(cluster["spec"])
     if is_suspended(cluster) or is_true(cluster, "RayClusterSuspending"):
         state = conditions(RayClusterSuspending=bool(own), RayClusterSuspended=not own)
         await world.put(cluster, "status", conditions=state)
         await world.delete(*own)
         return
+    groups = {group: spec for group, spec in groups.items() if not spec.get("suspend")}
+    await world.delete(*(pod for pod in own if label(pod, "ray.io/group") in _suspended_groups(cluster)))
     token = dig(cluster, "spec", "authOptions", "mode") == "token"
     if token:
         await world.create(cluster, "Secret", name(cluster), {"stringData": {"auth_token": TOKEN}})
@@ -45,6 +52,10 @@ async def raycluster(world: World, cluster: Obj) -> None:
     await world.put(
         cluster, "status", desiredWorkerReplicas=workers, conditions=conditions(RayClusterProvisioned=ready)
     )
+
+
+def _suspended_groups(cluster: Obj) -> list[str]:
+    return [group["groupName"] for group in cluster["spec"].get("workerGroupSpecs", []) if group.get("suspend")]
 
 
 def _pod(cluster: Obj, group: str, spec: Obj, token: bool) -> Obj:
@@ -73,7 +84,9 @@ class RayJobs:
 
         if deleting(job):
             return None
-        if is_suspended(job) and (not spec.get("shutdownAfterJobFinishes") or "DeleteNone" in walk(spec)):
+        if why := why_invalid(spec.get("rayClusterSpec", {})):
+            await become("ValidationFailed", message=why)
+        elif is_suspended(job) and (not spec.get("shutdownAfterJobFinishes") or "DeleteNone" in walk(spec)):
             await become("ValidationFailed", message="shutdownAfterJobFinishes must be true to suspend")
         elif not state:
             job_id = spec.get("jobId") or (None if spec.get("submissionMode") == "InteractiveMode" else new_name(job))

@@ -12,6 +12,7 @@ import yaml
 
 from changeover.kinds import is_suspended, pods, ray
 from changeover.kinds.rayservice import active, pending
+from changeover.local.standins.features import why_invalid
 from changeover.local.standins.kuberay import make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
@@ -100,6 +101,12 @@ class RayServices:
             # The deadline is set when a cluster is first seen to dangle, and stays if it is put back to use.
             if time.monotonic() >= world.memory[namespace(service)].setdefault(uid(cluster), time.monotonic() + delay):
                 await world.delete(cluster)
+        if why := why_invalid(service["spec"]["rayClusterConfig"]):
+            await world.warn(service, "InvalidRayServiceSpec", why)
+            others = [c for c in dig(service, "status", "conditions", default=[]) if c["type"] != "Ready"]
+            invalid = {"type": "Ready", "status": "False", "reason": "ValidationFailed", "message": why}
+            await world.put(service, "status", conditions=[invalid, *others])
+            return None
         if is_suspended(service) or is_true(service, "Suspending"):
             left = [*labelled, *world.owned(service, "Service")]
             state = conditions(Suspending=bool(left), Suspended=not left)

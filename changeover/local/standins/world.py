@@ -97,6 +97,24 @@ class World:
             self._see(obj)
         return obj
 
+    async def warn(self, obj: Obj, reason: str, message: str) -> None:
+        """Leaves a Warning event, once for each generation of the object."""
+        event_name = f"{uid(obj)}.{obj['metadata']['generation']}.{reason.lower()}"
+        event = {
+            "kind": "Event",
+            "metadata": {"name": event_name, "namespace": namespace(obj)},
+            "involvedObject": owner_reference(obj) | {"namespace": namespace(obj)},
+            "type": "Warning",
+            "reason": reason,
+            "message": message,
+            "lastTimestamp": stamp(),
+        }
+        try:
+            await self.kube.create(event)
+        except ApiError as error:
+            if error.status != 409:
+                raise
+
     async def delete(self, *objects: Obj | None) -> None:
         for obj in objects:
             if obj and not deleting(obj):
