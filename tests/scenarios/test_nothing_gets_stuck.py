@@ -23,7 +23,7 @@ ADMISSION = "/apis/admissionregistration.k8s.io/v1"
 async def policy_against_resuming(env, target):
     rule = {"apiGroups": ["*"], "apiVersions": ["*"], "operations": ["UPDATE"], "resources": ["jobsets"]}
     here = {"matchLabels": {"kubernetes.io/metadata.name": env.ns}}
-    check = {"expression": "object.spec.suspend", "message": "GPUs are frozen"}
+    check = {"expression": "object.spec.suspend == true", "message": "GPUs are frozen"}
     specs = {
         "validatingadmissionpolicies": {
             "matchConstraints": {"resourceRules": [rule], "namespaceSelector": here},
