@@ -69,8 +69,10 @@ async def test_a_fleet_is_planned_confirmed_done_once_and_resumed_only_where_we_
     ],
 )
 async def test_a_canary_or_a_spent_budget_halts_the_rest(env, options, expected):
-    for target in (await add_fleet(env, 4))[:2]:
-        await env.patch(target, {"spec": {"managedBy": "example.com/other"}})
+    await add_fleet(env, 2)
+    for foreign in (env.samples.jobset("foreign-0"), env.samples.jobset("foreign-1")):
+        foreign["spec"]["managedBy"] = "example.com/other"
+        await env.add(foreign, wait=False)
     result = await env.client.run(Fleet(operation="suspend", namespace=env.ns, all=True, **options))
     assert outcomes(result) == expected
     assert bool(result.halted) == bool(options)
@@ -111,10 +113,9 @@ async def test_a_job_that_waits_for_quota_does_not_hold_up_the_fleet(env):
 
 @pytest.mark.local_only
 async def test_a_large_fleet_continues_as_new_and_reports_every_object(env):
+    spec = {"suspend": True, "managedBy": "kueue.x-k8s.io/multikueue", "headGroupSpec": {"template": {}}}
     for index in range(fleet.PER_RUN + 2):
-        await env.kube.create(
-            env.samples.raycluster(f"c{index}") | {"spec": {"suspend": True, "managedBy": "x/y", "headGroupSpec": {}}}
-        )
+        await env.kube.create(env.samples.raycluster(f"c{index}") | {"spec": spec})
     result = await env.client.run(Fleet(operation="suspend", namespace=env.ns, all=True, concurrency=50))
     assert outcomes(result) == ["refused"] * (fleet.PER_RUN + 2)
 

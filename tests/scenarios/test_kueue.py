@@ -62,8 +62,9 @@ async def test_a_job_that_waits_for_quota_can_be_suspended_and_is_never_run(env)
 async def test_what_kueue_cannot_be_asked_for_is_refused(env):
     service = await env.add_kind("rayservice")
     await env.patch(service, {"metadata": {"labels": {kueue.QUEUE: "team"}}})
-    remote = await env.add_kind("jobset")
-    await env.patch(remote, {"spec": {"managedBy": "kueue.x-k8s.io/multikueue"}})
+    jobset = env.samples.jobset()
+    jobset["spec"]["managedBy"] = "kueue.x-k8s.io/multikueue"
+    remote = await env.add(jobset, wait=False)
     for model, target, options, why in (
         (Suspend, service, {}, "Kueue"),
         (Rollout, service, {"image": "new"}, "would suspend the serving cluster"),

@@ -16,7 +16,7 @@ def why_invalid(cluster_spec: Obj) -> str | None:
         gates.append("GCSFaultToleranceEmbeddedStorage")
     if gates:
         return f"the feature gate {gates[0]} is off"
-    suspended = [group["groupName"] for group in cluster_spec.get("workerGroupSpecs", []) if group.get("suspend")]
-    if suspended and cluster_spec.get("enableInTreeAutoscaling"):
-        return f"worker group {suspended[0]} cannot be suspended while the autoscaler is on"
+    idle = [group["groupName"] for group in cluster_spec.get("workerGroupSpecs", []) if group.get("suspend")]
+    if idle and cluster_spec.get("enableInTreeAutoscaling"):
+        return f"worker group {idle[0]} cannot be suspended while the autoscaler is on"
     return None

@@ -8,8 +8,8 @@ from datetime import datetime, timedelta
 
 from aiohttp import web
 
-from changeover.kinds import pods
 from changeover.kube.client import Call
+from changeover.local.standins.fields import NODE_TYPE, pod_ended
 from changeover.local.standins.world import World, conditions, stamp
 from changeover.objects import Obj, Query, age, deleting, dig, label, name, now, query, uid
 
@@ -39,7 +39,7 @@ class Kubelet:
         """When each pod ended, and whether it was by itself."""
 
     async def reconcile(self, world: World, pod: Obj) -> float | None:
-        if pods.unscheduled(pod):
+        if not pod["spec"].get("nodeName"):
             if not deleting(pod) and not pod["spec"].get("schedulingGates"):
                 binding = {"metadata": {"name": name(pod)}, "target": {"name": "node"}}
                 await world.kube.write(Call("POST", await world.kube.path(query(pod)) + "/binding", binding))
@@ -48,7 +48,7 @@ class Kubelet:
             return await self._stop(world, pod)
         if pod["status"]["phase"] == "Pending":
             await self._start(world, pod)
-        elif (limit := pod["spec"].get("activeDeadlineSeconds")) and not pods.ended(pod):
+        elif (limit := pod["spec"].get("activeDeadlineSeconds")) and not pod_ended(pod):
             if (left := limit - age(pod["status"]["startTime"])) > 0:
                 return float(left)
             await self._end(world, pod)
@@ -74,9 +74,9 @@ class Kubelet:
 
     async def _stop(self, world: World, pod: Obj) -> float | None:
         grace = dig(pod, "metadata", "deletionGracePeriodSeconds", default=0)
-        takes = grace if label(pod, "ray.io/node-type") else min(grace, float(variable(pod, "SAVE_SECONDS", "0")))
+        takes = grace if label(pod, NODE_TYPE) else min(grace, float(variable(pod, "SAVE_SECONDS", "0")))
         left = self._exits.setdefault(uid(pod), time.monotonic() + takes) - time.monotonic()
-        if left > 0 and not pods.ended(pod):
+        if left > 0 and not pod_ended(pod):
             return left
         if grace:
             await self._end(world, pod, by_itself=takes < grace)

@@ -14,8 +14,8 @@ from typing import Any
 from aiohttp import web
 
 from changeover import names
-from changeover.kinds import pods, ray
 from changeover.local.standins import jobs
+from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, pod_ended, pod_ready
 from changeover.local.standins.jobs import Job
 from changeover.local.standins.node import KUBELET_PORT, Kubelet, variable
 from changeover.local.standins.world import World
@@ -36,7 +36,7 @@ class Cluster:
 
     def __init__(self, network: "Network", head: Obj) -> None:
         self.network, self.head = network, head
-        self.key = (namespace(head), label(head, "ray.io/originated-from-cr-name") or label(head, ray.CLUSTER))
+        self.key = (namespace(head), label(head, ORIGIN) or label(head, CLUSTER))
         self.jobs: dict[str, Job] = {}
         self.orders: dict[str, tuple[float, bytes]] = {}
         self.was_gated = False
@@ -46,7 +46,7 @@ class Cluster:
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
-        return [pod for pod in self.network.world.owned(cluster, "Pod") if pods.ready(pod)] if cluster else []
+        return [pod for pod in self.network.world.owned(cluster, "Pod") if pod_ready(pod)] if cluster else []
 
     def submit(self, name: str, entrypoint: str) -> None:
         self.jobs.setdefault(name, Job(entrypoint, self.head, self.key))
@@ -118,7 +118,7 @@ class Network:
 
     def cluster(self, raycluster: Obj | None) -> Cluster | None:
         listed = self.world.owned(raycluster, "Pod") if raycluster else []
-        head = next((pod for pod in listed if label(pod, "ray.io/node-type") == "head" and pods.ready(pod)), None)
+        head = next((pod for pod in listed if label(pod, NODE_TYPE) == "head" and pod_ready(pod)), None)
         return self._of(head) if head else None
 
     def _of(self, head: Obj) -> Cluster:
@@ -135,7 +135,7 @@ class Network:
                 if port == str(KUBELET_PORT):
                     return await kubelet.logs(self.world, request)
                 pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
-                if not pod or pods.ended(pod) or (port == "8265" and variable(pod, "UNREACHABLE")):
+                if not pod or pod_ended(pod) or (port == "8265" and variable(pod, "UNREACHABLE")):
                     return web.Response(status=502)
                 return await (self._dashboard if port == "8265" else self._serve)(pod, request)
 

@@ -10,10 +10,9 @@ from decimal import Decimal
 
 import yaml
 
-from changeover.kinds import is_suspended, pods, ray
-from changeover.kinds.rayservice import active, pending
 from changeover.local.standins.features import why_invalid
-from changeover.local.standins.kuberay import make_cluster, new_name, origin
+from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, managed_elsewhere, ray_groups, suspended
+from changeover.local.standins.kuberay import OPERATOR, make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World, conditions
 from changeover.objects import Obj, annotation, deleting, dig, is_true, label, name, namespace, uid
@@ -21,6 +20,14 @@ from changeover.plans.guard import guarded
 
 _HASH = "ray.io/hash-without-replicas-and-workers-to-delete"
 _GROUPS = "ray.io/num-worker-groups"
+
+
+def _active(service: Obj) -> str:
+    return str(dig(service, "status", "activeServiceStatus", "rayClusterName", default=""))
+
+
+def _pending(service: Obj) -> str:
+    return str(dig(service, "status", "pendingServiceStatus", "rayClusterName", default=""))
 
 
 def _quantity(written: object) -> str:
@@ -46,12 +53,13 @@ def _through_go(spec: Obj) -> Obj:
     spec = copy.deepcopy(spec)
     _omit_empty(spec, "excludeHeadPodFromServeSvc", "suspend")
     _omit_empty(spec["rayClusterConfig"], "workerGroupSpecs")
-    for group in ray.groups(spec["rayClusterConfig"]).values():
+    for group in ray_groups(spec["rayClusterConfig"]):
         if "groupName" in group:
             group.setdefault("scaleStrategy", {})
         _omit_empty(group["template"].setdefault("metadata", {}), "labels", "annotations")
         _omit_empty(group["template"]["spec"], "hostNetwork", "nodeSelector", "tolerations", "volumes")
-        for container in pods.containers(group["template"]["spec"]):
+        pod = group["template"]["spec"]
+        for container in pod.get("initContainers", []) + pod["containers"]:
             _omit_empty(container, "args", "env", "ports", "volumeMounts")
             for variable in container.get("env", []):
                 _omit_empty(variable, "value")
@@ -65,7 +73,7 @@ def _hash(service: Obj, worker_groups: int | None = None) -> str:
     """Of the cluster's spec, or of it with only its first worker groups."""
     config = _through_go(service["spec"])["rayClusterConfig"]
     config["workerGroupSpecs"] = config.get("workerGroupSpecs", [])[:worker_groups]
-    for group in ray.groups(config).values():
+    for group in ray_groups(config):
         group.update(replicas=None, minReplicas=None, maxReplicas=None, scaleStrategy=None)
         group["template"]["spec"].update(tolerations=None, schedulingGates=None)
     config.update(suspend=None, upgradeStrategy=None)
@@ -91,12 +99,12 @@ class RayServices:
         self.network = network
 
     async def reconcile(self, world: World, service: Obj) -> float | None:
-        if deleting(service):
+        if deleting(service) or managed_elsewhere(service, OPERATOR):
             return None
         if "status" not in service:  # KubeRay adds its finalizer with an update of the whole object
             service = await world.put(service, "spec", **dict.fromkeys(service["spec"]) | _through_go(service["spec"]))
-        labelled = [cluster for cluster in world.owned(service, "RayCluster") if label(cluster, ray.ORIGIN)]
-        for cluster in (c for c in labelled if name(c) not in (active(service), pending(service))):
+        labelled = [cluster for cluster in world.owned(service, "RayCluster") if label(cluster, ORIGIN)]
+        for cluster in (c for c in labelled if name(c) not in (_active(service), _pending(service))):
             delay = service["spec"].get("rayClusterDeletionDelaySeconds", 60)
             # The deadline is set when a cluster is first seen to dangle, and stays if it is put back to use.
             if time.monotonic() >= world.memory[namespace(service)].setdefault(uid(cluster), time.monotonic() + delay):
@@ -107,7 +115,7 @@ class RayServices:
             invalid = {"type": "Ready", "status": "False", "reason": "ValidationFailed", "message": why}
             await world.put(service, "status", conditions=[invalid, *others])
             return None
-        if is_suspended(service) or is_true(service, "Suspending"):
+        if suspended(service) or is_true(service, "Suspending"):
             left = [*labelled, *world.owned(service, "Service")]
             state = conditions(Suspending=bool(left), Suspended=not left)
             await world.put(service, "status", conditions=state, activeServiceStatus=None, pendingServiceStatus=None)
@@ -118,7 +126,7 @@ class RayServices:
         return 0.5
 
     async def _upgrade(self, world: World, service: Obj) -> None:
-        serving, next_up = active(service), pending(service)
+        serving, next_up = _active(service), _pending(service)
         config = _through_go(service["spec"])["rayClusterConfig"]
         if next_up:
             await make_cluster(world, service, next_up, config, **_annotations(service))
@@ -132,7 +140,7 @@ class RayServices:
         if target and (next_up or not replace) and self._ready(service, target, world.memory[namespace(service)]):
             await self._select(world, service, name(target))
             serving, next_up = name(target), ""
-        if not (target or next_up) or (replace and serving == active(service)):
+        if not (target or next_up) or (replace and serving == _active(service)):
             next_up = new_name(service)
         await world.put(
             service,
@@ -154,12 +162,12 @@ class RayServices:
             running.deploy(config)
             running.was_gated = False
         # The guard's gate is a race. However busy the machine is, a model here takes long enough to lose it.
-        racing = guarded(service) and active(service) and pending(service) and not running.was_gated
+        racing = guarded(service) and _active(service) and _pending(service) and not running.was_gated
         return states == {"RUNNING"} and not (racing and time.monotonic() < running.loaded_at + 60)
 
     async def _select(self, world: World, service: Obj, cluster: str) -> None:
-        for role, selector in (("head", {"ray.io/node-type": "head"}), ("serve", {"ray.io/serve": "true"})):
-            spec = {"selector": {ray.CLUSTER: cluster, **selector}, "ports": [{"name": "serve", "port": 8000}]}
+        for role, selector in (("head", {NODE_TYPE: "head"}), ("serve", {"ray.io/serve": "true"})):
+            spec = {"selector": {CLUSTER: cluster, **selector}, "ports": [{"name": "serve", "port": 8000}]}
             if existing := world.get("Service", service, f"{name(service)}-{role}-svc"):
                 await world.put(existing, "spec", selector=spec["selector"])
             else:

@@ -7,9 +7,8 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from changeover.kinds import RESOURCES
 from changeover.kube.client import ApiError, Kube
-from changeover.local.standins import DOWN
+from changeover.local.standins import DOWN, crds
 from changeover.objects import (
     Obj,
     Patch,
@@ -29,9 +28,7 @@ from changeover.objects import (
 Reconciler = Callable[["World", Obj], Awaitable[float | None]]
 """Returns the seconds after which it wants to be called again, if any."""
 
-_CUSTOM = ("RayCluster", "RayJob", "RayService", "JobSet", "TrainJob", "TrainingRuntime", "ClusterTrainingRuntime")
-_KUEUE = ("Workload", "LocalQueue", "ClusterQueue", "ResourceFlavor")
-_WATCHED = (*_CUSTOM, *_KUEUE, "Namespace", "Pod", "Job", "Service", "Secret")
+_WATCHED = (*crds.KINDS, "Namespace", "Pod", "Job", "Service", "Secret")
 
 
 def stamp() -> str:
@@ -40,6 +37,10 @@ def stamp() -> str:
 
 def conditions(**values: bool) -> list[Obj]:
     return [{"type": key, "status": str(value)} for key, value in values.items()]
+
+
+def new_condition(kind: str, reason: str, status: bool = True) -> Obj:
+    return {"type": kind, "status": str(status), "reason": reason, "lastTransitionTime": stamp()}
 
 
 class World:
@@ -54,24 +55,6 @@ class World:
         self._queued: set[Query] = set()
         self._again: set[Query] = set()
         self._timers: dict[Query, asyncio.TimerHandle] = {}
-
-    async def install(self) -> None:
-        for kind in (*_CUSTOM, *_KUEUE):
-            group, _, version = RESOURCES[kind][0].partition("/")
-            free = {"type": "object", "x-kubernetes-preserve-unknown-fields": True}
-            served = {"name": version or "v1beta2", "served": True, "storage": True, "subresources": {"status": {}}}
-            spec = {
-                "group": group,
-                "scope": "Cluster" if kind.startswith(("Cluster", "Resource")) else "Namespaced",
-                "names": {"kind": kind, "plural": RESOURCES[kind][1]},
-                "versions": [served | {"schema": {"openAPIV3Schema": free}}],
-            }
-            name = f"{RESOURCES[kind][1]}.{group}"
-            await self.kube.create({"kind": "CustomResourceDefinition", "metadata": {"name": name}, "spec": spec})
-        await asyncio.sleep(0.3)  # discovery lags, and its answer is kept for a while
-        for kind in _WATCHED:
-            while not (await self.kube.listing(Query(kind)))[1]:
-                await asyncio.sleep(0.1)
 
     def get(self, kind: str, near: Obj | None, name: str) -> Obj | None:
         return self.objects.get(Query(kind, namespace(near) if near else "", name))
@@ -93,8 +76,9 @@ class World:
         """Sets fields of the spec, status or metadata, if they differ. None removes one."""
         current = {key: value for key, value in obj.get(part, {}).items() if key in fields}
         if changes := merge_patch(current, {key: value for key, value in fields.items() if value is not None}):
-            obj = await self.kube.patch(Patch(obj, {part: changes}, status=part == "status"))
-            self._see(obj)
+            before, obj = obj, await self.kube.patch(Patch(obj, {part: changes}, status=part == "status"))
+            if obj != before:  # a default may have put back what was removed
+                self._see(obj)
         return obj
 
     async def warn(self, obj: Obj, reason: str, message: str) -> None:
