@@ -9,7 +9,7 @@ from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
-from tests.scenarios.test_guard import guarded, rejection, set_version
+from tests.scenarios.test_guard import add_service, change_behind_the_gate, guarded, rejection
 from tests.scenarios.test_restart import add_failed, add_ranks, finish_first_rank
 from tests.scenarios.test_rollout import BAKING, version
 
@@ -113,22 +113,22 @@ async def _guard_job(env):
 
 
 async def _guard_service(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    target = await add_service(env)
 
     async def act():
-        await set_version(env, target, "v2")
+        await change_behind_the_gate(env, target, "v2")
         await env.history(target)
 
     return target, act
 
 
 async def _guard_rejects(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    target = await add_service(env)
 
     async def act():
-        await set_version(env, target, "broken")
+        await change_behind_the_gate(env, target, "broken")
         await eventually(lambda: rejection(env))
-        await set_version(env, target, "v1")
+        await change_behind_the_gate(env, target, "v1")
         assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
 
     return target, act

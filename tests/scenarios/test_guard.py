@@ -4,9 +4,9 @@ import re
 import pytest
 
 from changeover import names
-from changeover.kinds import is_suspended, ray, rayservice
+from changeover.kinds import is_suspended, pods, ray, rayservice
 from changeover.kube.client import Call
-from changeover.objects import dig, finalizers, uid
+from changeover.objects import dig, finalizers, query, uid
 from changeover.plans import serve
 from tests import worker
 from tests.harness import eventually
@@ -26,10 +26,60 @@ async def add_job(env, **options):
     return target
 
 
-async def set_version(env, target, text):
-    config = (await env.get(target))["spec"]["rayClusterConfig"]
-    config["headGroupSpec"]["template"]["spec"]["containers"][0]["env"][2]["value"] = text
+async def add_service(env, workers=1):
+    return await env.add(guarded(env.samples.rayservice(workers=workers), probe="/"))
+
+
+async def change_from_git(env, target, version, unscheduled=None, **variables):
+    """Returns the changed service. The new pods of the group `unscheduled` get no node until `schedule` is called."""
+    workers = len((await env.get(target))["spec"]["rayClusterConfig"].get("workerGroupSpecs", []))
+    config = env.samples.rayservice(workers=workers, VERSION=version, **variables)["spec"]["rayClusterConfig"]
+    if unscheduled:
+        ray.groups(config)[unscheduled]["template"]["spec"]["schedulingGates"] = [{"name": "example.com/no-node"}]
     return await env.patch(target, {"spec": {"rayClusterConfig": config}}, manager="argocd-controller")
+
+
+async def unscheduled_pod(env):
+    async def waiting():
+        return next((pod for pod in await env.all("Pod") if pod["spec"].get("schedulingGates")), None)
+
+    return await eventually(waiting)
+
+
+async def schedule(env, pod):
+    await env.patch(pod, {"spec": {"schedulingGates": None}})
+
+
+async def applications(env, target, cluster):
+    """Each one's status, or none while the cluster has no head that answers."""
+    head = ray.head((await env.look(target)).pods, cluster)
+    status = await (await env.ray(target, cluster)).serve() if head and pods.ready(head) else {"applications": {}}
+    return {name: application["status"] for name, application in status["applications"].items()}
+
+
+async def gate_shut(env, target, cluster):
+    async def shut():
+        return names.GATE in await applications(env, target, cluster)
+
+    await eventually(shut)
+
+
+async def change_behind_the_gate(env, target, version):
+    """The new cluster's worker gets its node only once the gate is shut, so the guard wins however slow it is.
+
+    Returns the new cluster's name.
+    """
+    earlier = rayservice.pending(await env.get(target))
+    await change_from_git(env, target, version, unscheduled="gpu")
+    s = await env.until(target, lambda s: rayservice.pending(s.target) not in ("", earlier))
+    await gate_shut(env, target, cluster := rayservice.pending(s.target))
+    await schedule(env, await unscheduled_pod(env))
+    return cluster
+
+
+async def last_result(env, target):
+    entry = (await env.history(target))[-1]
+    return await env.client.temporal.get_workflow_handle(entry.workflow_id).result()
 
 
 async def test_a_job_that_someone_else_suspends_gets_its_checkpoint_once(env):
@@ -100,17 +150,37 @@ async def test_the_guard_lets_go(env, how):
 
 
 async def test_a_service_changed_from_git_loses_no_request_and_its_spec_is_never_edited(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    target = await add_service(env, workers=0)
     old = rayservice.active(await env.get(target))
     async with env.load(target) as answers:
-        changed = await set_version(env, target, "v2")
+        changed = await change_from_git(env, target, "v2", LOAD_SECONDS="15")
         (entry,) = await env.history(target)
 
     assert (entry.operation, entry.outcome) == ("guard", "done")
+    assert (await last_result(env, target))["rolled"]["gate_held"] is True
     assert set(answers) == {"v1", "v2"}
     assert await env.none("Pod", f"{ray.CLUSTER}={old}")
     await env.assert_one_cluster(target, changed["spec"])
     assert (await env.get(target))["metadata"]["generation"] == changed["metadata"]["generation"]
+
+
+@pytest.mark.own_worker
+async def test_a_guard_that_loses_the_race_says_so_and_still_retires_the_old_cluster(env):
+    target = await add_service(env, workers=0)
+    old = rayservice.active(await env.get(target))
+    changed = await change_from_git(env, target, "v2", unscheduled="headgroup")
+    await eventually(lambda: env.all("RayCluster", names.HOLD))  # the guard has begun
+    env.kill_worker()
+    await schedule(env, await unscheduled_pod(env))
+    await env.until(target, lambda s: rayservice.active(s.target) != old)
+
+    env.start_worker()
+
+    result = await last_result(env, target)
+    assert (result["outcome"], result["rolled"]["gate_held"]) == ("done", False)
+    assert any("got traffic unchecked" in note for note in result["notes"])
+    assert await env.request(target) == "v2"
+    await env.assert_one_cluster(target, changed["spec"])
 
 
 async def rejection(env):
@@ -119,27 +189,39 @@ async def rejection(env):
 
 @pytest.mark.stops_operator
 async def test_a_rejected_cluster_stays_shut_out_when_kuberay_restarts_and_sends_its_config_again(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    target = await add_service(env)
+
+    async def runs():
+        return (await applications(env, target, bad)).get("echo") == "RUNNING"
+
+    async def lacks_a_replica():
+        return (await applications(env, target, bad)).get("echo") in ("DEPLOYING", "UNHEALTHY")
+
     async with env.load(target) as answers:
-        await set_version(env, target, "broken")
+        bad = await change_behind_the_gate(env, target, "broken")
         await eventually(lambda: rejection(env))
-        rejected = await env.ray(target, rayservice.pending(await env.get(target)))
+        # Putting the gate back is a race as well. It cannot be lost while the worker's successor has no node.
+        (pod,) = await env.all("Pod", f"{ray.CLUSTER}={bad},ray.io/node-type=worker")
+        await env.kube.delete(query(pod), uid(pod), gracePeriodSeconds=1)
+        await eventually(lacks_a_replica)
 
-        async def shut():
-            return names.GATE in (await rejected.serve())["applications"]
-
-        for _ in range(3):
+        for _ in range(2):
             await env.restart_operator()
-            await eventually(shut)
+            await gate_shut(env, target, bad)
+
+        await schedule(env, await unscheduled_pod(env))
+        await eventually(runs)
+        await asyncio.sleep(3)  # KubeRay's next pass
     assert set(answers) == {"v1"}
+    assert rayservice.pending(await env.get(target)) == bad
 
 
 @pytest.mark.local_only
 async def test_a_gate_that_is_put_back_too_late_does_not_stay_on_the_serving_cluster(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
-    config = serve.config((await set_version(env, target, "broken"))["spec"])
+    target = await add_service(env)
+    bad = await change_behind_the_gate(env, target, "broken")
+    config = serve.config((await env.get(target))["spec"])
     await eventually(lambda: rejection(env))
-    bad = rayservice.pending(await env.get(target))
     rejected = await env.ray(target, bad)
     env.kill_worker()
     await rejected.deploy(config)
@@ -155,16 +237,15 @@ async def test_a_gate_that_is_put_back_too_late_does_not_stay_on_the_serving_clu
 
 @pytest.mark.parametrize("then", ["revert", "unlabel"])
 async def test_a_failed_probe_keeps_the_gate_shut_and_says_what_to_do(env, then):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
+    target = await add_service(env)
     async with env.load(target) as answers:
-        await set_version(env, target, "broken")
+        bad = await change_behind_the_gate(env, target, "broken")
         assert re.search("returned 500.*revert the change", await eventually(lambda: rejection(env)))
         await asyncio.sleep(3)
     assert set(answers) == {"v1"}
-    bad = rayservice.pending(await env.get(target))
 
     if then == "revert":
-        await set_version(env, target, "v1")
+        await change_behind_the_gate(env, target, "v1")
         assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
         await env.assert_one_cluster(target, (await env.get(target))["spec"])
     else:

@@ -13,7 +13,6 @@ from typing import Any
 
 from aiohttp import web
 
-from changeover import names
 from changeover.local.standins import jobs
 from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, pod_ended, pod_ready
 from changeover.local.standins.jobs import Job
@@ -22,6 +21,8 @@ from changeover.local.standins.world import World
 from changeover.objects import Obj, controller, deleting, dig, label, namespace, query, uid
 
 TOKEN = "stand-in-token"
+_START_SECONDS = 1
+"""What a replica takes to start, before it loads its model."""
 
 
 @cache
@@ -39,10 +40,11 @@ class Cluster:
         self.key = (namespace(head), label(head, ORIGIN) or label(head, CLUSTER))
         self.jobs: dict[str, Job] = {}
         self.orders: dict[str, tuple[float, bytes]] = {}
-        self.was_gated = False
         self.apps: dict[str, Obj] = {}
         self.replicas: Counter[str] = Counter()
-        self.busy_at, self.loaded_at = 0.0, time.monotonic() + 1
+        self.placed: dict[tuple[str, str], float] = {}
+        """When each application first had a replica on each pod, by the one's name and the other's UID."""
+        self.busy_at = 0.0
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
@@ -87,7 +89,8 @@ class Cluster:
 
     def deploy(self, config: Obj) -> None:
         self.apps = {app["name"]: app for app in config["applications"]}
-        self.was_gated |= names.GATE in self.apps
+        self.placed = {key: at for key, at in self.placed.items() if key[0] in self.apps}
+        self.serve()  # places the replicas, so that they begin to load now
 
     def serve(self) -> Obj:
         return {"applications": {name: self._application(app) for name, app in self.apps.items()}}
@@ -102,10 +105,15 @@ class Cluster:
         wanted = max(self.replicas[app["name"]], scaling["min_replicas"]) if scaling else settings["num_replicas"]
         self.replicas[app["name"]] = wanted
         places = (hosts * (1 if settings.get("max_replicas_per_node") else wanted))[:wanted]
-        replicas = [{"state": "RUNNING", "node_ip": pod["status"]["podIP"]} for pod in places]
+        replicas = [self._replica(app, pod) for pod in places]
         deployment = {"message": "", "replicas": replicas, "deployment_config": {"autoscaling_config": scaling}}
-        status = "RUNNING" if len(places) == wanted and time.monotonic() > self.loaded_at else "DEPLOYING"
+        status = "RUNNING" if sum(replica["state"] == "RUNNING" for replica in replicas) == wanted else "DEPLOYING"
         return {"status": status, "message": "", "deployments": {"Echo": deployment}}
+
+    def _replica(self, app: Obj, pod: Obj) -> Obj:
+        placed = self.placed.setdefault((app["name"], uid(pod)), time.monotonic())
+        loaded = time.monotonic() >= placed + _START_SECONDS + float(variable(pod, "LOAD_SECONDS", "0"))
+        return {"state": "RUNNING" if loaded else "STARTING", "node_ip": pod["status"]["podIP"]}
 
 
 class Network:

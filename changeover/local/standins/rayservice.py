@@ -14,10 +14,10 @@ from changeover.local.standins.features import why_invalid
 from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, managed_elsewhere, ray_groups, suspended
 from changeover.local.standins.kuberay import OPERATOR, make_cluster, new_name, origin
 from changeover.local.standins.ray import Network
-from changeover.local.standins.world import World, conditions
+from changeover.local.standins.world import Memory, World, conditions
 from changeover.objects import Obj, annotation, deleting, dig, is_true, label, name, namespace, uid
-from changeover.plans.guard import guarded
 
+_PASS_SECONDS = 2
 _HASH = "ray.io/hash-without-replicas-and-workers-to-delete"
 _GROUPS = "ray.io/num-worker-groups"
 
@@ -107,7 +107,8 @@ class RayServices:
         for cluster in (c for c in labelled if name(c) not in (_active(service), _pending(service))):
             delay = service["spec"].get("rayClusterDeletionDelaySeconds", 60)
             # The deadline is set when a cluster is first seen to dangle, and stays if it is put back to use.
-            if time.monotonic() >= world.memory[namespace(service)].setdefault(uid(cluster), time.monotonic() + delay):
+            deadlines = world.memory[namespace(service)].deletion_deadlines
+            if time.monotonic() >= deadlines.setdefault(uid(cluster), time.monotonic() + delay):
                 await world.delete(cluster)
         if why := why_invalid(service["spec"]["rayClusterConfig"]):
             await world.warn(service, "InvalidRayServiceSpec", why)
@@ -123,7 +124,7 @@ class RayServices:
             return None
         with suppress(_UnreadableConfig):
             await self._upgrade(world, service)
-        return 0.5
+        return _PASS_SECONDS
 
     async def _upgrade(self, world: World, service: Obj) -> None:
         serving, next_up = _active(service), _pending(service)
@@ -151,19 +152,16 @@ class RayServices:
             conditions=conditions(Ready=bool(serving), UpgradeInProgress=bool(serving and next_up)),
         )
 
-    def _ready(self, service: Obj, cluster: Obj, sent: Obj) -> bool:
+    def _ready(self, service: Obj, cluster: Obj, memory: Memory) -> bool:
         if not (running := self.network.cluster(cluster)):
             return False
         states = {app["status"] for app in running.serve()["applications"].values()}  # read before this pass's PUT
-        if sent.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
+        if memory.sent_configs.get(uid(running.head)) != service["spec"]["serveConfigV2"]:
             if not isinstance(config := yaml.safe_load(service["spec"]["serveConfigV2"]), dict):
                 raise _UnreadableConfig
-            sent[uid(running.head)] = service["spec"]["serveConfigV2"]
+            memory.sent_configs[uid(running.head)] = service["spec"]["serveConfigV2"]
             running.deploy(config)
-            running.was_gated = False
-        # The guard's gate is a race. However busy the machine is, a model here takes long enough to lose it.
-        racing = guarded(service) and _active(service) and _pending(service) and not running.was_gated
-        return states == {"RUNNING"} and not (racing and time.monotonic() < running.loaded_at + 60)
+        return states == {"RUNNING"}
 
     async def _select(self, world: World, service: Obj, cluster: str) -> None:
         for role, selector in (("head", {NODE_TYPE: "head"}), ("serve", {"ray.io/serve": "true"})):

@@ -5,7 +5,7 @@ import logging
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field
 
 from changeover.kube.client import ApiError, Kube
 from changeover.local.standins import DOWN, crds
@@ -43,12 +43,22 @@ def new_condition(kind: str, reason: str, status: bool = True) -> Obj:
     return {"type": kind, "status": str(status), "reason": reason, "lastTransitionTime": stamp()}
 
 
+@dataclass
+class Memory:
+    """What KubeRay keeps only in its process, and so loses when it restarts."""
+
+    deletion_deadlines: dict[str, float] = field(default_factory=dict)
+    """By the UID of a RayCluster that its RayService no longer names."""
+    sent_configs: dict[str, str] = field(default_factory=dict)
+    """The last serveConfigV2 that each head pod was sent, by its UID."""
+
+
 class World:
     def __init__(self, kube: Kube) -> None:
         self.kube = kube
         self.objects: dict[Query, Obj] = {}
-        self.memory: dict[str, Any] = defaultdict(dict)
-        """By namespace, what an operator keeps only in its process."""
+        self.memory: dict[str, Memory] = defaultdict(Memory)
+        """By namespace."""
         self._owned: dict[str, set[Query]] = defaultdict(set)
         self._gone: set[str] = set()
         self._queue: asyncio.Queue[Query] = asyncio.Queue()
@@ -114,6 +124,9 @@ class World:
             return
         if label(obj, DOWN):
             self.memory.pop(key.name, None)
+            for other in self.objects:  # an operator that comes back looks at everything at once
+                if other.namespace == key.name:
+                    self._wake(other)
         self._owned[dig(known and controller(known), "uid", default="")].discard(key)
         if gone:
             self._gone.add(uid(obj))

@@ -1,7 +1,11 @@
-"""A Serve application that answers with its VERSION, or fails if that is "broken". `?stream=N` takes N seconds."""
+"""A Serve application that answers with its VERSION, or fails if that is "broken". `?stream=N` takes N seconds.
+
+Each replica takes LOAD_SECONDS to start, as if it loaded a model.
+"""
 
 import asyncio
 import os
+import time
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -11,6 +15,9 @@ VERSION = os.environ.get("VERSION", "")
 
 
 class Echo:
+    def __init__(self) -> None:
+        time.sleep(float(os.environ.get("LOAD_SECONDS", 0)))
+
     async def __call__(self, request: Any) -> Any:
         from starlette.responses import PlainTextResponse, StreamingResponse
 
