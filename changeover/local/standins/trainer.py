@@ -58,7 +58,7 @@ def _configure_trainer(job: Obj, trainer: Obj, runtime: Obj) -> None:
     nodes = trainer.get("numNodes", dig(runtime, "spec", "mlPolicy", "numNodes", default=1))
     job["replicas"] = 1
     job["template"]["spec"] |= {"parallelism": nodes, "completions": nodes}
-    settings = {field: trainer[field] for field in ("image", "command", "args", "env") if field in trainer}
+    settings: Obj = {field: trainer[field] for field in ("image", "command", "args", "env") if field in trainer}
     if resources := trainer.get("resourcesPerNode"):
         settings["resources"] = resources
     _configure_container(job, "node", settings)
