@@ -32,6 +32,8 @@ class Watched:
     terminated: Obj | None = None
     lines: deque[tuple[datetime, str]] = field(default_factory=lambda: deque(maxlen=logs.LINES))
     saved_at: datetime | None = None
+    followed: bool = False
+    """Whether its log is read."""
 
     def see(self, pod: Obj) -> None:
         self.pod, metadata = pod, pod["metadata"]
@@ -109,6 +111,7 @@ class PodWatch:
             self._changed.set()
 
     async def _read_log(self, each: Watched) -> None:
+        each.followed = True
         text, params = self.ctx.op.stop.saving.log, {"container": containers.trainer(each.pod)["name"]}
         while True:
             try:
@@ -145,7 +148,7 @@ class PodWatch:
             saved.append(self._judged(Saved(job=count(missed, "pod"), outcome="unknown", seconds=0, detail=detail)))
         with suppress(Gone):
             await logs.keep(
-                self.ctx, {name(e.pod): "\n".join(line for _, line in e.lines) for e, _ in ranked if e.lines}
+                self.ctx, {name(e.pod): "\n".join(line for _, line in e.lines) for e, _ in ranked if e.followed}
             )
         self.ctx.op.record_saved(saved)
         await self.ctx.save()

@@ -120,7 +120,7 @@ def _steps(s: Snapshot, stop: Stop, has_command: bool) -> list[str]:
     }[stop.notice]
     steps = [wait_step(stop.saving.wait)] * bool(stop.saving.wait) + steps + [flag] * stop.flag_last
     gpus = pods.gpus_held(s.pods)
-    return [*steps, f"see {count(len(s.pods), 'pod')} gone, which hold {count(gpus, 'GPU')}"]
+    return [*steps, f"see {count(len(s.pods), 'pod')} gone, and {count(gpus, 'GPU')} freed"]
 
 
 def wait_step(seconds: float) -> str:

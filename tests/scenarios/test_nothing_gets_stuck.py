@@ -12,7 +12,7 @@ from changeover.kube.client import ApiError, Call
 from changeover.objects import annotation, deleting, uid
 from tests import worker
 from tests.harness import RBAC, eventually
-from tests.scenarios.test_guard import guarded, rejection, set_version
+from tests.scenarios.test_guard import add_service, change_behind_the_gate, rejection
 from tests.scenarios.test_rollout import version
 from tests.worker import Fault
 
@@ -157,8 +157,8 @@ async def test_a_raycluster_that_kuberay_rejects_gets_its_spec_back_and_the_reje
 
 @pytest.mark.kuberay((1, 7))
 async def test_nothing_waits_on_a_change_that_the_guard_has_rejected(env):
-    target = await env.add(guarded(env.samples.rayservice(workers=0), probe="/"))
-    await set_version(env, target, "broken")
+    target = await add_service(env)
+    await change_behind_the_gate(env, target, "broken")
     await eventually(lambda: rejection(env))
 
     with pytest.raises(Refused, match="revert the change"):
