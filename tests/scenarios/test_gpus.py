@@ -11,5 +11,5 @@ async def test_a_pod_that_was_never_scheduled_holds_and_frees_no_gpu(env):
     await env.until(target, lambda s: s.pods)
 
     assert (await env.cli("status", target, "-o", "json")).json["gpus"] == 0
-    assert "which hold 0 GPUs" in (await env.cli("suspend", target, "--dry-run")).out
+    assert "and 0 GPUs freed" in (await env.cli("suspend", target, "--dry-run")).out
     assert (await env.do(Suspend, target)).summary == "1 pod gone, 0 GPUs freed"
