@@ -37,7 +37,7 @@ class Fault:
 
 def describe(call):
     """A name for a write that is the same in every run: the step, the verb, the resource, and the fields."""
-    step = activity.info().activity_type.removeprefix("changeover.") if activity.in_activity() else "watchman"
+    step = activity.info().activity_type.removeprefix("changeover.") if activity.in_activity() else "background"
     resource, *rest = call.path.partition("/namespaces/")[2].split("/")[1:]
     detail = re.sub(r"changeover-(\w+)-[^/]*", r"\1", "/".join(rest[1:]))
     fields = ""

@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
@@ -10,7 +9,9 @@ from temporalio.worker import Worker
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.worker.activities import activities
-from changeover.worker.watchman import Watchman
+from changeover.worker.guard_loop import GuardLoop
+from changeover.worker.loop import Loop
+from changeover.worker.recovery_loop import RecoveryLoop
 from changeover.workflows import fleet, operations, recover
 
 WORKFLOWS = [
@@ -50,11 +51,10 @@ class ChangeoverPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with self.kube:
-            watchman = Watchman(self.kube, worker.client, worker.task_queue, self.scopes)
-            duties: list[Callable[..., Awaitable[None]]] = [watchman.recover]
+            loops: list[Loop] = [RecoveryLoop(self.kube, worker.client, worker.task_queue, self.scopes)]
             if self._guard_cap is not None:
-                duties.append(partial(watchman.guard, cap=self._guard_cap))
-            tasks = [asyncio.create_task(watchman.forever(duty)) for duty in duties]
+                loops.append(GuardLoop(self.kube, worker.client, worker.task_queue, self.scopes, self._guard_cap))
+            tasks = [asyncio.create_task(loop.run()) for loop in loops]
             try:
                 await next(worker)
             finally:
