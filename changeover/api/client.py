@@ -1,7 +1,6 @@
 """The Python client. The CLI is built on it."""
 
 import getpass
-import json
 import os
 import secrets
 import socket
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, overload
 from urllib.parse import quote
 
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.converter import ActivitySerializationContext, WorkflowSerializationContext
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
 from temporalio.service import RPCError
@@ -27,6 +27,7 @@ if TYPE_CHECKING:
 
 R = TypeVar("R", Result, FleetResult)
 Q = TypeVar("Q", bound=Request)
+_UNREADABLE = "cannot be read by this client; give `Changeover` one with the worker's data converter"
 
 
 class Progress(NamedTuple):
@@ -39,8 +40,11 @@ class Progress(NamedTuple):
 class Handle(Generic[R]):
     """A started operation. Dropping it stops nothing."""
 
-    def __init__(self, workflow: WorkflowHandle[object, object], model: type[R], link: str | None) -> None:
+    def __init__(
+        self, temporal: Client, workflow: WorkflowHandle[object, object], model: type[R], link: str | None
+    ) -> None:
         self.workflow, self.id, self.link = workflow, workflow.id, link
+        self._temporal = temporal
         self._model: type[R] = model
 
     async def result(self) -> R:
@@ -55,6 +59,8 @@ class Handle(Generic[R]):
             raise failure from None
         except RPCError as error:
             raise Failed(f"lost sight of {self.id}, which carries on: {error.message}") from None
+        except KeyError:  # how Temporal's converter rejects an encoding that it does not know
+            raise Failed(f"{self.id} has ended, and its result {_UNREADABLE}") from None
 
     async def cancel(self) -> None:
         """Undoes the operation if it has not reached its commit point. A fleet starts nothing new."""
@@ -63,18 +69,32 @@ class Handle(Generic[R]):
     async def progress(self) -> AsyncIterator[Progress]:
         """Each step as it begins and ends, read from the history."""
         step, began = "", now()
+        context = WorkflowSerializationContext(namespace=self._temporal.namespace, workflow_id=self.id)
+        converter = self._temporal.data_converter.with_context(context)
         async for event in self.workflow.fetch_history_events(wait_new_event=True):
             kind, at = event.WhichOneof("attributes") or "", event.event_time.ToDatetime(began.tzinfo)
             if kind == "activity_task_scheduled_event_attributes":
-                step, began = json.loads(event.user_metadata.summary.data or b'""'), at
+                metadata, began = event.user_metadata, at
+                step = (await converter.decode([metadata.summary], [str]))[0] if metadata.HasField("summary") else ""
                 yield Progress(step, False, 0)
             elif kind.startswith(("activity_task_completed", "activity_task_failed", "activity_task_cancel_")):
                 yield Progress(step, True, (at - began).total_seconds(), "failed" not in kind)
 
     async def waiting_for(self) -> str:
         """What the current step last said that it waits for."""
-        for pending in (await self.workflow.describe()).raw_description.pending_activities:
-            return str(next((json.loads(payload.data) for payload in pending.heartbeat_details.payloads), ""))
+        run = await self.workflow.describe()
+        for pending in run.raw_description.pending_activities:
+            if payloads := pending.heartbeat_details.payloads:
+                context = ActivitySerializationContext(
+                    namespace=self._temporal.namespace,
+                    workflow_id=self.id,
+                    workflow_type=run.workflow_type,
+                    activity_type=pending.activity_type.name,
+                    activity_id=pending.activity_id,
+                    activity_task_queue=run.task_queue,
+                    is_local=False,
+                )
+                return str((await self._temporal.data_converter.with_context(context).decode(payloads[:1], [str]))[0])
         return ""
 
 
@@ -165,13 +185,17 @@ class Changeover:
         name, found = request.memo()["object"], []
         search = f"ExecutionStatus = 'Running' AND WorkflowType IN ({', '.join(map(repr, types))})"
         async for run in self.temporal.list_workflows(search):
-            memo = run.raw_info.memo.fields
-            if run.task_queue == self.task_queue and "object" in memo and json.loads(memo["object"].data) == name:
-                found.append(run)
+            try:
+                if run.task_queue == self.task_queue and await run.memo_value("object", None) == name:
+                    found.append(run)
+            except Exception:  # a codec may raise anything, and another object's operation must not stop this one
+                if run.id.startswith(f"{name}/"):
+                    raise Refused(f"{run.id} {_UNREADABLE}") from None
         if not found:
             return None
         first = min(found, key=lambda run: run.start_time)
-        return Handle(self.temporal.get_workflow_handle(first.id, run_id=first.run_id), Result, self.link(first.id))
+        workflow = self.temporal.get_workflow_handle(first.id, run_id=first.run_id)
+        return Handle(self.temporal, workflow, Result, self.link(first.id))
 
     def complete(self, request: Q) -> Q:
         """Fills in what the caller's surroundings say: the namespace, the cluster and who asks."""
@@ -196,7 +220,7 @@ class Changeover:
             memo=memo,
             rpc_timeout=timedelta(seconds=30),
         )
-        return Handle(workflow, model, self.link(name))
+        return Handle(self.temporal, workflow, model, self.link(name))
 
     async def _check_may_change(self, request: ObjectRequest) -> None:
         """An operation has the rights of whoever started it. To steer it must not lend them to someone else."""

@@ -13,6 +13,7 @@ from temporalio.client import (
     Client,
     ScheduleActionStartWorkflow,
     ScheduleAlreadyRunningError,
+    ScheduleDescription,
     ScheduleHandle,
     ScheduleOverlapPolicy,
     SchedulePolicy,
@@ -117,11 +118,28 @@ async def listed(client: Client) -> list[Listed]:
     async for entry in await client.list_schedules():
         if entry.id.startswith(_PREFIX):
             name, _, half = entry.id.removeprefix(_PREFIX).partition("/")
-            live = await client.get_schedule_handle(entry.id).describe()
+            if not (live := await _describe(client, entry.id)):  # the list lags behind a delete
+                continue
             upcoming = next(iter(live.info.next_action_times), None)
             paused = live.schedule.state.paused
-            found.append(Listed(name=name, operation=half, paused=paused, next=upcoming, **await live.memo()))
+            found.append(Listed(name=name, operation=half, paused=paused, next=upcoming, **await _memo(live)))
     return sorted(found, key=lambda entry: (entry.name, entry.operation == "resume"))
+
+
+async def _describe(client: Client, schedule_id: str) -> ScheduleDescription | None:
+    try:
+        return await client.get_schedule_handle(schedule_id).describe()
+    except RPCError as error:
+        if error.status != RPCStatusCode.NOT_FOUND:
+            raise
+        return None
+
+
+async def _memo(schedule: ScheduleDescription) -> dict[str, str]:
+    try:
+        return {key: await schedule.memo_value(key, "", type_hint=str) for key in ("cron", "objects")}
+    except Exception:  # it was made with another codec, and a codec may raise anything
+        return {"cron": "(encoded)", "objects": "(encoded)"}
 
 
 async def change(client: Client, name: str, verb: str) -> None:
