@@ -13,6 +13,10 @@ STEP_SECONDS = Histogram(
     "changeover_step_seconds", "Time per step", ["step"], buckets=(0.05, 0.25, 1, 5, 30, 120, 600, 3600)
 )
 OLDEST_HOLD = Gauge("changeover_oldest_hold_seconds", "Age of the oldest operation that has an object's lock")
+# Prometheus keeps the label `namespace` for the worker's own.
+LOOP_PROBLEMS = Gauge(
+    "changeover_loop_problems", "Namespaces and objects that a loop cannot serve", ["loop", "watched_namespace"]
+)
 API_REQUESTS = Counter("changeover_api_requests", "Calls to the API server, its pod proxy included", ["method"])
 FORCED_DRAINS = Counter("changeover_forced_drains", "Drains that reached their deadline")
 CUT_CHECKPOINTS = Counter("changeover_cut_checkpoints", "Jobs that were still saving at their deadline")

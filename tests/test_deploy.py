@@ -80,8 +80,8 @@ async def test_the_alerts_name_only_metrics_that_exist():
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
     import_module("changeover.metrics")
-    assert len(used) == 4
-    assert used <= set(re.findall(r"^\w+", generate_latest().decode(), re.MULTILINE))
+    assert len(used) == 5
+    assert used <= set(re.findall(r"^# TYPE (\w+)", generate_latest().decode(), re.MULTILINE))
 
 
 async def test_the_wheel_holds_one_top_level_package_with_everything_in_it(tmp_path):

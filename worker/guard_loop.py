@@ -1,9 +1,9 @@
 """Keeps the guard's finalizers in place, and starts `Guard` when someone else changes a guarded object."""
 
 import time
-from collections.abc import Callable
+from functools import partial
 
-from temporalio.client import Client
+from temporalio.worker import Worker
 
 from changeover import names
 from changeover.api.requests import Guard
@@ -19,16 +19,15 @@ RETRY_SECONDS = 60.0
 
 
 class GuardLoop(Loop):
-    def __init__(
-        self, kube: Kube, client: Client, task_queue: str, scopes: Callable[[], list[str]], cap: float
-    ) -> None:
-        super().__init__(kube, client, task_queue, scopes)
+    name = "guard"
+
+    def __init__(self, kube: Kube, worker: Worker, scope: str, cap: float) -> None:
+        super().__init__(kube, worker, scope)
         self.cap = cap
-        self._first_seen: dict[str, float] = {}
         self._not_before: dict[str, float] = {}
 
     async def _list(self, view: View, kind: str, labels: str = "") -> list[Obj]:
-        return [obj for scope in self.scopes() for obj in await view.list(Query(kind, scope, labels=labels))]
+        return await view.list(Query(kind, self.scope, labels=labels))
 
     async def round(self, view: View) -> None:
         targets = [
@@ -37,25 +36,37 @@ class GuardLoop(Loop):
         kinds, owners = {target["kind"] for target in targets}, {uid(target) for target in targets}
         labels = "ray.io/originated-from-crd=RayJob" if "RayJob" in kinds else names.GUARDED
         clusters = await self._list(view, "RayCluster", labels)
-        for cluster in clusters:
-            wanted = controller(cluster).get("uid") in owners and not deleting(cluster)
-            if names.GUARD not in finalizers(cluster):
-                await sweep.set_guard(self.kube, cluster, wanted and not ray.uses_redis(cluster))
-            elif not wanted and await sweep.guard_is_done(self.kube, cluster, self.cap):
-                await sweep.set_guard(self.kube, cluster, False)
         parts: dict[str, list[Obj]] = {}
         for part in clusters + (await self._list(view, "JobSet") if "TrainJob" in kinds else []):
             parts.setdefault(controller(part).get("uid", ""), []).append(part)
-        causes = [(t, kind_of(t["kind"]).unattended(Snapshot(t, parts.get(uid(t), [])))) for t in targets]
-        self._first_seen = {c: self._first_seen.get(c, time.monotonic()) for _, c in causes if c}
-        self._not_before = {cause: when for cause, when in self._not_before.items() if cause in self._first_seen}
-        for target, cause in causes:
-            if cause:
+        causes: set[str] = set()
+
+        async def check(target: Obj) -> None:
+            if cause := kind_of(target["kind"]).unattended(Snapshot(target, parts.get(uid(target), []))):
+                causes.add(cause)
                 await self._start_guard(target, cause)
+
+        for target in targets:
+            await self.attempt(target, partial(check, target))
+        self._not_before = {cause: when for cause, when in self._not_before.items() if cause in causes}
+        for cluster in clusters:
+            await self.attempt(cluster, partial(self._set_finalizer, cluster, owners))
+
+    async def pause(self, view: View) -> None:
         await view.changed(1)
 
+    async def _set_finalizer(self, cluster: Obj, owners: set[str]) -> None:
+        wanted = controller(cluster).get("uid") in owners and not deleting(cluster)
+        if names.GUARD not in finalizers(cluster):
+            await sweep.set_guard(self.kube, cluster, wanted and not ray.uses_redis(cluster))
+        elif not wanted and await sweep.guard_is_done(self.kube, cluster, self.cap):
+            await sweep.set_guard(self.kube, cluster, False)
+
     async def _start_guard(self, target: Obj, cause: str) -> None:
-        due = self._not_before.get(cause, self._first_seen[cause] + 4 * kind_of(target["kind"]).patience)
+        patience = 4 * kind_of(target["kind"]).patience
+        if cause not in self._not_before and (namespace(target), ref(target)) in self.problems:
+            patience = 0  # it was waited for before the attempt that failed
+        due = self._not_before.setdefault(cause, time.monotonic() + patience)
         if time.monotonic() < due:
             return
         record = await lease.read(self.kube, namespace(target), uid(target))

@@ -9,9 +9,7 @@ from temporalio.worker import Worker
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.worker.activities import activities
-from changeover.worker.guard_loop import GuardLoop
-from changeover.worker.loop import Loop
-from changeover.worker.recovery_loop import RecoveryLoop
+from changeover.worker.loops import Loops
 from changeover.workflows import fleet, operations, recover
 
 WORKFLOWS = [
@@ -42,7 +40,7 @@ class ChangeoverPlugin(SimplePlugin):
         aliases: Sequence[str] = (),
     ) -> None:
         self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
-        self._guard_cap = guard_cap
+        self.loops = Loops(self.kube, self.scopes, guard_cap)
         super().__init__("changeover", workflows=WORKFLOWS, activities=activities(self.kube))
 
     def scopes(self) -> list[str]:
@@ -51,13 +49,9 @@ class ChangeoverPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with self.kube:
-            loops: list[Loop] = [RecoveryLoop(self.kube, worker.client, worker.task_queue, self.scopes)]
-            if self._guard_cap is not None:
-                loops.append(GuardLoop(self.kube, worker.client, worker.task_queue, self.scopes, self._guard_cap))
-            tasks = [asyncio.create_task(loop.run()) for loop in loops]
+            loops = asyncio.create_task(self.loops.run(worker))
             try:
                 await next(worker)
             finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+                loops.cancel()
+                await asyncio.gather(loops, return_exceptions=True)

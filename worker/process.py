@@ -13,10 +13,14 @@ from importlib.metadata import version
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from temporalio import activity
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client
 from temporalio.runtime import LogForwardingConfig, LoggingConfig, Runtime, TelemetryConfig
+from temporalio.service import RPCError
 from temporalio.worker import Worker
 
+from changeover.words import count
+from changeover.worker.loops import Loops
 from changeover.worker.plugin import ChangeoverPlugin
 
 log = logging.getLogger(__name__)
@@ -80,17 +84,31 @@ async def run(worker: Worker, stop: asyncio.Event) -> None:
     await running
 
 
+async def _reaches_temporal(client: Client) -> bool:
+    """By a call in the namespace, since Temporal Cloud lets an API key make no other, not even the health check."""
+    request = DescribeNamespaceRequest(namespace=client.namespace)
+    try:
+        await client.workflow_service.describe_namespace(request, timeout=timedelta(seconds=2))
+    except RPCError:
+        return False
+    return True
+
+
 @asynccontextmanager
-async def serve_health(worker: Worker, address: str) -> AsyncIterator[None]:
+async def serve_health(worker: Worker, loops: Loops, address: str) -> AsyncIterator[None]:
     async def alive(_: web.Request) -> web.Response:
         return web.Response(text="ok")
 
     async def ready(_: web.Request) -> web.Response:
-        try:
-            ok = worker.is_running and await worker.client.service_client.check_health(timeout=timedelta(seconds=2))
-        except Exception:
-            ok = False
-        return web.Response(text="ok") if ok else web.Response(status=503, text="not polling Temporal")
+        """Ready while it can serve any namespace. Otherwise one that is deleted would block every upgrade."""
+        problems = loops.problems()
+        if not (worker.is_running and await _reaches_temporal(worker.client)):
+            status, verdict = 503, "not polling Temporal"
+        elif not loops.serving:
+            status, verdict = 503, "no namespace can be read"
+        else:
+            status, verdict = 200, f"ready, with {count(len(problems), 'problem')}" if problems else "ok"
+        return web.Response(status=status, text="\n".join([verdict, *problems]))
 
     async def metrics(_: web.Request) -> web.Response:
         return web.Response(body=generate_latest(), headers={"Content-Type": CONTENT_TYPE_LATEST})

@@ -3,13 +3,15 @@
 import asyncio
 import uuid
 from collections.abc import Callable
+from functools import partial
 
 from changeover.activities.step import Step, perform
 from changeover.api.errors import Refused
 from changeover.api.results import Result
 from changeover.kube.client import Kube
 from changeover.lock import lease
-from changeover.objects import Query, now, query
+from changeover.lock.problems import Problem, Report, isolated
+from changeover.objects import Query, namespace, now, query, ref
 from changeover.records import EXPIRY, Claim, LockRecord, Operation
 from changeover.words import span
 from changeover.workflows.recover import recover
@@ -35,19 +37,25 @@ class Directly(Runner):
             self._say(f"{self.op.result.target}: {text}")
 
 
-async def release(kube: Kube, scope: str, say: Say, *, target: str | None = None, force: bool = False) -> list[Result]:
+async def release(
+    kube: Kube, scope: str, say: Say, report: Report, *, target: str | None = None, force: bool = False
+) -> list[Result]:
     """Finishes or undoes each operation whose lock has expired, or with `force`, each that has one."""
     orphans = []
     for obj in await kube.list(Query("Lease", scope, labels=lease.BUSY)):
         try:
             record = LockRecord.on(obj)
         except Refused as error:
-            say(str(error))
+            if target:  # it cannot be told whose lock this is
+                say(str(error))
+            else:
+                report(Problem(namespace=namespace(obj), object=ref(obj), reason=str(error)))
             continue
         if target not in (None, record.target):
             continue
         if expired := [ticket.run_id for ticket in record.queue if ticket.expired]:
-            await lease.update(kube, query(obj), lambda fresh, runs=expired: lease.drop(fresh, runs))  # type: ignore[misc]
+            with isolated(report, namespace(obj), ref(obj)):
+                await lease.update(kube, query(obj), partial(lease.drop, runs=expired))
         if (op := record.holder) and (force or op.ticket.expired):
             orphans.append(op)
         elif op and target:
@@ -55,10 +63,12 @@ async def release(kube: Kube, scope: str, say: Say, *, target: str | None = None
                 f"{op.ticket.workflow_id} still has its lock, which expires {span(EXPIRY.total_seconds())} after its "
                 "worker stops; --force takes it now"
             )
-    return list(await asyncio.gather(*(_recover(kube, op, say) for op in orphans)))
+    return list(filter(None, await asyncio.gather(*(_recover(kube, op, say, report) for op in orphans))))
 
 
-async def _recover(kube: Kube, op: Operation, say: Say) -> Result:
+async def _recover(kube: Kube, op: Operation, say: Say, report: Report) -> Result | None:
     op.taken_from = op.ticket.run_id
     op.ticket = Claim(workflow_id="changeover release", run_id=str(uuid.uuid4()), started=now())
-    return await Directly(op, kube, say).run(recover, undo)
+    with isolated(report, op.namespace, op.result.target):
+        return await Directly(op, kube, say).run(recover, undo)
+    return None

@@ -67,7 +67,7 @@ async def worker(
     running = process.make_worker(client, task_queue(), plugin)
     async with AsyncExitStack() as stack:
         if listen:
-            await stack.enter_async_context(process.serve_health(running, listen))
+            await stack.enter_async_context(process.serve_health(running, plugin.loops, listen))
         await process.run(running, process.on_signal())
 
 
@@ -93,36 +93,46 @@ async def release(
     all_namespaces: bool,
     namespaces: str,
     guard_cap: str,
-) -> None:
+) -> int:
     from changeover.kube.snapshot import find
+    from changeover.lock.problems import Problem, isolated
     from changeover.lock.sweep import sweep
     from changeover.worker.release import release as recover
 
     if bool(words) + expired + everything != 1 or (force and not words):
         raise Refused("give one of KIND/NAME (with --force if need be), --expired and --all")
     named, cap = target(words) if words else None, _cap(guard_cap)
-    scopes = (
-        [call.namespace] if named else [""] if all_namespaces else _namespaces(call, namespaces) or [call.namespace]
-    )
+    scopes = [""] if all_namespaces else _namespaces(call, namespaces) or [call.namespace]
+    results: list[Result] = []
+    freed: list[str] = []
+    problems: list[Problem] = []
+
+    def report(problem: Problem) -> None:
+        if problem not in problems:
+            problems.append(problem)
+            show.tell(f"cannot release {problem}", fg="red")
+
     async with call.kube(named or "") as kube:
 
-        async def one(scope: str) -> tuple[list[Result], list[str]]:
-            # Stray finalizers go first: a recovery can take as long as a job takes to save.
-            freed = [] if named else await sweep(kube, scope, cap)
-            results = await recover(kube, scope, show.tell, target=named, force=force or everything)
+        async def release_in(scope: str) -> None:
+            # Stray finalizers go first: a recovery can take as long as a job takes to save, or be stuck.
+            with isolated(report, scope):
+                freed.extend(await sweep(kube, scope, cap, report, everything=everything))
+            with isolated(report, scope):
+                results.extend(await recover(kube, scope, show.tell, report, force=everything))
             if everything:
-                freed += await sweep(kube, scope, cap, everything=True)
-            if named and not results:
-                freed += await sweep(kube, scope, cap, only=uid(await find(kube, named, scope)))
-            return results, freed
+                with isolated(report, scope):
+                    freed.extend(await sweep(kube, scope, cap, report, everything=True, locked_too=True))
 
-        done = await asyncio.gather(*map(one, scopes))
-    results, freed = (
-        [r for listed, _ in done for r in listed],
-        [what for _, listed in done for what in listed],
-    )
-    lines = [*map(show.headline, results), *(f"released {what}" for what in freed)]
-    call.answer({"operations": results, "holds": freed}, "\n".join(lines) or "Nothing needed releasing.")
+        if not named:
+            await asyncio.gather(*map(release_in, scopes))
+        elif not (results := await recover(kube, call.namespace, show.tell, report, target=named, force=force)):
+            freed = await sweep(kube, call.namespace, cap, report, only=uid(await find(kube, named, call.namespace)))
+    lines = [*map(show.headline, results), *(f"released {what}" for what in dict.fromkeys(freed))]
+    nothing = "Nothing was released." if problems else "Nothing needed releasing."
+    answer = {"operations": results, "holds": list(dict.fromkeys(freed)), "problems": problems}
+    call.answer(answer, "\n".join(lines) or nothing)
+    return int(bool(problems))
 
 
 @command()

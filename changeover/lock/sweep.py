@@ -7,6 +7,7 @@ from changeover.kinds import Snapshot, kind_of, ray, rayservice
 from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import snapshot
 from changeover.lock import lease
+from changeover.lock.problems import Report, isolated
 from changeover.objects import (
     Obj,
     Query,
@@ -71,23 +72,41 @@ async def guard_is_done(kube: Kube, cluster: Obj, cap: float) -> bool:
     return late and not await _working(kube, namespace(cluster), uid(job))
 
 
-async def sweep(kube: Kube, scope: str, cap: float, *, everything: bool = False, only: str | None = None) -> list[str]:
-    """Removes what is no longer needed, and says what that was. `only` is one target's UID."""
+async def sweep(
+    kube: Kube,
+    scope: str,
+    cap: float,
+    report: Report,
+    *,
+    everything: bool = False,
+    locked_too: bool = False,
+    only: str | None = None,
+) -> list[str]:
+    """Removes what is no longer needed, and says what that was. `only` is one target's UID.
+
+    `everything` also removes gates, and guard's finalizers that are still of use; `locked_too`, even those of a job
+    that an operation is working on.
+    """
     released = []
     for kind in ("RayCluster", "Job"):
         for obj in await kube.list(Query(kind, scope, labels=f"{names.HOLD}={only}" if only else names.HOLD)):
-            if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
-                await remove_our_marks(kube, query(obj), uid(obj))
-                released.append(f"{ref(obj)} in {namespace(obj)}")
+            with isolated(report, namespace(obj), ref(obj)):
+                if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
+                    await remove_our_marks(kube, query(obj), uid(obj))
+                    released.append(f"{ref(obj)} in {namespace(obj)}")
     for cluster in await kube.list(Query("RayCluster", scope, labels=names.GUARDED)):
-        mine = only in (None, controller(cluster).get("uid"))
-        if mine and (everything or await guard_is_done(kube, cluster, cap)):
-            await set_guard(kube, cluster, False)
-            released.append(f"{ref(cluster)} in {namespace(cluster)}")
+        if only not in (None, job := controller(cluster).get("uid", "")):
+            continue
+        with isolated(report, namespace(cluster), ref(cluster)):
+            forced = everything and (locked_too or not await _working(kube, namespace(cluster), job))
+            if forced or await guard_is_done(kube, cluster, cap):
+                await set_guard(kube, cluster, False)
+                released.append(f"{ref(cluster)} in {namespace(cluster)}")
     for service in await kube.list(Query("RayService", scope)) if everything or only else []:
-        mine = only in (None, uid(service)) and not await _working(kube, namespace(service), uid(service))
-        if mine and await _open_gate(kube, service):
-            released.append(f"the gate on {ref(service)} in {namespace(service)}")
+        with isolated(report, namespace(service), ref(service)):
+            mine = only in (None, uid(service)) and not await _working(kube, namespace(service), uid(service))
+            if mine and await _open_gate(kube, service):
+                released.append(f"the gate on {ref(service)} in {namespace(service)}")
     return released
 
 

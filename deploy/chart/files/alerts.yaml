@@ -13,6 +13,12 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: An operation has held its object for over two hours. Run `changeover doctor -A`.
+      - alert: ChangeoverCannotServe
+        expr: max by (loop, watched_namespace) (changeover_loop_problems) > 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.loop }} loop cannot serve {{ $labels.watched_namespace }}, or an object in it. A worker's /readyz says why."
       - alert: ChangeoverOperationFailed
         expr: sum by (kind, operation) (increase(changeover_operations_total{outcome="failed"}[15m])) > 0
         labels: {severity: warning}

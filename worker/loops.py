@@ -1,0 +1,41 @@
+"""Runs the recovery loop and the guard loop in each of the worker's namespaces, and sums up how they fare."""
+
+import asyncio
+from collections.abc import Callable
+
+from temporalio.worker import Worker
+
+from changeover import metrics
+from changeover.kube.client import Kube
+from changeover.worker.guard_loop import GuardLoop
+from changeover.worker.loop import Loop
+from changeover.worker.recovery_loop import RecoveryLoop
+
+
+class Loops:
+    def __init__(self, kube: Kube, scopes: Callable[[], list[str]], guard_cap: float | None) -> None:
+        self._kube, self._scopes, self._guard_cap = kube, scopes, guard_cap
+        self._recovery: dict[str, RecoveryLoop] = {}
+        self._guard: dict[str, GuardLoop] = {}
+
+    @property
+    def serving(self) -> bool:
+        """Whether at least one namespace can be read."""
+        return any(loop.serving for loop in self._recovery.values())
+
+    def problems(self) -> list[str]:
+        loops: list[Loop] = [*self._recovery.values(), *self._guard.values()]
+        return [f"{loop.name}: {problem}" for loop in loops for problem in loop.problems.values()]
+
+    async def run(self, worker: Worker) -> None:
+        self._recovery, self._guard = {}, {}
+        async with asyncio.TaskGroup() as tasks:
+            while True:  # the embedded worker gains namespaces as it is used
+                for scope in set(self._scopes()) - self._recovery.keys():
+                    self._recovery[scope] = RecoveryLoop(self._kube, worker, scope)
+                    tasks.create_task(self._recovery[scope].run())
+                    if self._guard_cap is not None:
+                        self._guard[scope] = GuardLoop(self._kube, worker, scope, self._guard_cap)
+                        tasks.create_task(self._guard[scope].run())
+                metrics.OLDEST_HOLD.set(max((loop.oldest for loop in self._recovery.values()), default=0))
+                await asyncio.sleep(1)
