@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Callable
-from datetime import datetime, timedelta
 from typing import Any
 
 from temporalio import activity
@@ -12,14 +11,13 @@ from temporalio.exceptions import ApplicationError
 from changeover import metrics
 from changeover.activities import fleet
 from changeover.activities.step import STEPS, Step, perform
-from changeover.api import schedules
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Fleet
 from changeover.kube.client import Kube
 from changeover.lock.lease import Overtaken
-from changeover.objects import now
 from changeover.records import Operation
-from changeover.workflows.fleet import SELECT, SUPERSEDED
+from changeover.worker import firings
+from changeover.workflows.fleet import SELECT
 
 log = logging.getLogger(__name__)
 
@@ -32,13 +30,7 @@ def activities(kube: Kube) -> list[Callable[..., Any]]:
         except Refused as error:
             raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
 
-    @activity.defn(name=SUPERSEDED)
-    async def superseded(firing: dict[str, str]) -> str | None:
-        since = datetime.fromisoformat(firing["due"]) + timedelta(seconds=1)
-        later = await schedules.due_since(activity.client(), firing["id"], since, now())
-        return later.isoformat() if later else None
-
-    return [select, superseded, *(_bind(step, kube) for step in STEPS)]
+    return [select, *firings.ACTIVITIES, *(_bind(step, kube) for step in STEPS)]
 
 
 def _bind(step: Step, kube: Kube) -> Callable[..., Any]:

@@ -10,7 +10,7 @@ from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.worker.activities import activities
 from changeover.worker.loops import Loops
-from changeover.workflows import fleet, operations, recover
+from changeover.workflows import fleet, operations, recover, scheduled
 
 WORKFLOWS = [
     operations.Suspend,
@@ -19,7 +19,7 @@ WORKFLOWS = [
     operations.Rollout,
     operations.Guard,
     fleet.Fleet,
-    fleet.Scheduled,
+    scheduled.Scheduled,
     recover.Recover,
 ]
 

@@ -15,7 +15,6 @@ from changeover.workflows.child import run_child, why
 from changeover.workflows.temporal import parse
 
 SELECT = "changeover.select"
-SUPERSEDED = "changeover.superseded"
 PER_RUN = 250
 """Children per run. Each costs about ten events, so this keeps a history well under Temporal's limits."""
 
@@ -39,6 +38,7 @@ async def ask(activity: str, argument: Any, summary: str) -> Any:
 class Fleet:
     def __init__(self) -> None:
         self.result = FleetResult(operation="")
+        self.superseded_at: str | None = None
         self.busy: set[str] = set()
         self.children: list[asyncio.Task[None]] = []
 
@@ -66,6 +66,8 @@ class Fleet:
         """Starts these in order, and returns when every one that was started has ended."""
 
         def halted() -> bool:
+            if self.superseded_at and not self.result.halted:
+                self.result.halted = f"superseded at {self.superseded_at}"
             failures, forced = self.result.failures, self.result.count("forced")
             if forced and not workflow.patched("forced-is-a-failure"):
                 failures -= forced
@@ -106,29 +108,11 @@ class Fleet:
         """A job that waits for quota does not count towards the cap."""
         self.busy.discard(uid)
 
+    @workflow.signal
+    def supersede(self, due: str) -> None:
+        """A later firing of its schedule has begun, so it starts nothing new."""
+        self.superseded_at = due
+
     @workflow.query
     def progress(self) -> dict[str, Any]:
         return self.result.model_dump(mode="json", exclude_defaults=True)
-
-
-@workflow.defn(name="Scheduled", sandboxed=False)
-class Scheduled:
-    """One firing of a schedule. After an outage many arrive at once, and only the latest may act."""
-
-    @workflow.run
-    async def run(self, *arguments: Any) -> dict[str, Any]:
-        request: requests.Fleet = parse(requests.Fleet, arguments)
-        attributes = {pair.key.name: pair.value for pair in workflow.info().typed_search_attributes}
-        if "TemporalScheduledById" not in attributes:
-            raise ApplicationError("only a schedule starts this; use Fleet", type="Refused")
-        firing = {
-            "id": attributes["TemporalScheduledById"],
-            "due": str(attributes["TemporalScheduledStartTime"]),
-        }
-        if later := await ask(SUPERSEDED, firing, "Check that nothing later is due"):
-            return FleetResult(operation=request.operation, halted=f"superseded at {later}").model_dump(mode="json")
-        request.unattended = request.operation != "resume"
-        result: dict[str, Any] = await workflow.execute_child_workflow(
-            "Fleet", request.json_value(), id=f"{workflow.info().workflow_id}/fleet"
-        )
-        return result

@@ -11,6 +11,7 @@ from temporalio.api.taskqueue.v1 import TaskQueue
 from temporalio.api.workflowservice.v1 import DescribeTaskQueueRequest, ListScheduleMatchingTimesRequest
 from temporalio.client import (
     Client,
+    ScheduleActionExecutionStartWorkflow,
     ScheduleActionStartWorkflow,
     ScheduleAlreadyRunningError,
     ScheduleDescription,
@@ -20,6 +21,7 @@ from temporalio.client import (
     ScheduleSpec,
 )
 from temporalio.client import Schedule as TemporalSchedule
+from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, RPCStatusCode
 
 from changeover.api.errors import Refused
@@ -27,6 +29,7 @@ from changeover.api.requests import Fleet, Model, Name, StartOptions, StopOption
 from changeover.api.results import Data
 
 _PREFIX = "changeover/"
+_DUE = SearchAttributeKey.for_datetime("TemporalScheduledStartTime")
 _HALVES: dict[str, type[Model]] = {"suspend": StartOptions, "resume": StopOptions}
 """Each half, with the options that do not apply to it."""
 
@@ -154,6 +157,21 @@ async def change(client: Client, name: str, verb: str) -> None:
             missing += 1
     if missing == len(_HALVES):
         raise Refused(f"there is no schedule named {name}")
+
+
+async def opposed_firings(client: Client, schedule_id: str, before: tuple[datetime, datetime]) -> list[str]:
+    """The other half's firings that may still run. Firings are ordered by when they were due, then by their start."""
+    name, _, half = schedule_id.rpartition("/")
+    other = f"{name}/{'resume' if half == 'suspend' else 'suspend'}"
+    found = {}
+    # The search lags behind a firing that has just begun, and the schedule remembers only its last few.
+    if live := await _describe(client, other):
+        for fired in live.info.recent_actions:
+            if isinstance(fired.action, ScheduleActionExecutionStartWorkflow):
+                found[fired.action.workflow_id] = fired.scheduled_at.replace(microsecond=0), fired.started_at
+    async for run in client.list_workflows(f"TemporalScheduledById = {other!r} AND ExecutionStatus = 'Running'"):
+        found[run.id] = run.typed_search_attributes.get(_DUE) or run.start_time, run.start_time
+    return [workflow_id for workflow_id, order in found.items() if order < before]
 
 
 async def due_since(client: Client, schedule_id: str, since: datetime, until: datetime) -> datetime | None:
