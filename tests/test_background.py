@@ -83,7 +83,7 @@ async def test_a_namespace_that_cannot_be_read_is_reported_once_and_the_others_a
         assert (await env.history(target))[0].outcome == "cancelled"
 
         status, text = await page("readyz", "recovery: namespace deleted")
-        assert status == 200 and "forbidden" in text and env.ns + ":" not in text.replace(f":{env.ns}:", "")
+        assert status == 200 and "forbidden" in text and f"namespace {env.ns}:" not in text
         await page("metrics", 'changeover_loop_problems{loop="guard",watched_namespace="deleted"} 1.0')
         await page("metrics", f'changeover_loop_problems{{loop="recovery",watched_namespace="{env.ns}"}} 0.0')
         await asyncio.sleep(2)  # for another round

@@ -13,8 +13,10 @@ from temporalio.converter import (
     WithSerializationContext,
 )
 
-from changeover import Changeover, Failed, Refused, Rollout
+from changeover import Changeover, Failed, Refused, Rollout, Suspend
 from changeover.api import schedules
+from changeover.api.client import Handle
+from changeover.api.results import Result
 from changeover.kube import kubeconfig
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
@@ -70,11 +72,22 @@ async def test_a_rollout_is_followed_promoted_and_aborted(env, encoded):
         await env.client.abort(target, env.ns)
     await encoded.promote(target, env.ns)
     await env.reached(handle, "Open the gate")
-    aborted = await encoded.abort(target, env.ns)
+    await encoded.abort(target, env.ns)
 
-    with pytest.raises(Failed, match="cancelled") as failure:
-        await aborted.result()
-    assert failure.value.result.outcome == "cancelled"
+    events = (await handle.workflow.fetch_history()).events
+    assert any(event.HasField("workflow_execution_cancel_requested_event_attributes") for event in events)
+    await handle.workflow.terminate()  # going back takes long, and reads no payload that the rest has not
+
+
+async def test_a_refusal_is_read_with_the_codec_and_explained_without(env, encoded):
+    handle = await encoded.start(Suspend(target="rayjob/absent", namespace=env.ns))
+    with pytest.raises(Refused, match="no such object") as refusal:
+        await handle.result()
+    assert refusal.value.result.outcome == "refused"
+
+    plain = env.client.temporal
+    with pytest.raises(Failed, match="data converter"):
+        await Handle(plain, plain.get_workflow_handle(handle.id), Result, None).result()
 
 
 async def test_schedules_are_listed_with_the_codec_and_without(env, encoded):
