@@ -11,6 +11,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime
+from typing import Literal
 
 from changeover.api.errors import Failed, Refused
 from changeover.kinds import Kind, Snapshot, kind_of, pods, ray
@@ -21,7 +22,8 @@ from changeover.lock import lease
 from changeover.objects import Obj, Query, now, uid
 from changeover.ray.agent import Agent, Task
 from changeover.ray.dashboard import Ray
-from changeover.records import ObjectRef, Operation
+from changeover.records import RENEW, ObjectRef, Operation, Wait
+from changeover.redaction import redact
 
 log = logging.getLogger(__name__)
 
@@ -139,15 +141,36 @@ async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], No
 
 
 async def _attempt(step: Step, ctx: Context) -> None:
-    if not step.fenced:
-        await step.run(ctx)
-        return
-    ctx.op, ctx.lease = await lease.keep(ctx.kube, ctx.op)
-    work = asyncio.ensure_future(step.run(ctx))
+    """Runs the step once. Meanwhile it renews the lock, and leaves there what the step waits for."""
+    tell, said = ctx.say, ""
+
+    def say(text: str) -> None:
+        nonlocal said
+        said = text
+        tell(text)
+
+    async def keep(text: str, cause: Literal["wait", "fault", "denial"] = "wait") -> None:
+        reason = redact(f"{step.summary}: {text}" if text else step.summary)
+        wait = Wait(step=step.name, reason=reason, cause=cause, since=now(), seen=now())
+        await lease.keep(ctx.kube, ctx.op, step.name, wait)
+
+    ctx.say = say
+    if step.fenced:
+        ctx.op, ctx.lease = await lease.keep(ctx.kube, ctx.op, step.name)
+    work = asyncio.ensure_future(step.run(ctx)) if step.fenced else None
     try:
-        while not (await asyncio.wait([work], timeout=lease.RENEW.total_seconds() / 3))[0]:
+        while work and not (await asyncio.wait([work], timeout=RENEW.total_seconds() / 3))[0]:
             with suppress(ApiError):
-                await lease.keep(ctx.kube, ctx.op)
-        work.result()
+                await keep(said)
+        await (work or step.run(ctx))
+    except (ApiError, Refused, Failed) as error:
+        passing = isinstance(error, ApiError) and error.transient
+        retried = ctx.op.must_finish if isinstance(error, ApiError) else ctx.op.phase in ("committing", "committed")
+        if ctx.op.uid and (ctx.left(RENEW.total_seconds()) <= 0 if passing else retried):
+            with suppress(ApiError, Refused, lease.Overtaken, TimeoutError):
+                async with asyncio.timeout(3):  # an API server that is down must not delay the next attempt
+                    await keep(f"trying again: {error}", "fault" if passing else "denial")
+        raise
     finally:
-        work.cancel()
+        if work:
+            work.cancel()

@@ -16,6 +16,7 @@ from changeover.api.results import Data, Result, Saved, Stopped
 from changeover.objects import Obj, Patch, Query, annotation, name, now, uid
 
 EXPIRY = timedelta(seconds=60)
+RENEW = timedelta(seconds=15)
 
 
 class Stored(Data):
@@ -273,6 +274,18 @@ class Entry(Data):
     id: str
 
 
+class Wait(Data):
+    """What the step of a lock's holder waits for."""
+
+    step: str
+    reason: str
+    cause: Literal["wait", "fault", "denial"]
+    """A fault may pass by itself. A denial will not."""
+    since: datetime
+    """When it was first written with this reason or, if it is failing, with any."""
+    seen: datetime
+
+
 class LockRecord(Stored):
     """The contents of an object's Lease."""
 
@@ -280,6 +293,7 @@ class LockRecord(Stored):
     owner: dict[str, str]
     queue: list[Claim] = []
     holder: Operation | None = None
+    waiting: Wait | None = None
     past: list[Entry] = []
 
     @classmethod

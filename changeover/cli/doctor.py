@@ -14,7 +14,7 @@ from changeover.kube.snapshot import snapshot
 from changeover.lock import lease
 from changeover.lock.sweep import guard_is_done
 from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
-from changeover.plans.findings import Finding, findings
+from changeover.plans.findings import Finding, findings, lock_findings, waits
 from changeover.ray.dashboard import Ray
 from changeover.records import LockRecord
 
@@ -41,12 +41,14 @@ async def doctor(call: Invocation, all_namespaces: bool) -> int:
         versions = await checkup.versions()
     lines = [f"{operator}: {version}" for operator, version in versions.items()]
     lines.append(f"Ray: {checkup.reached} of {checkup.heads} ready heads can be reached")
+    lines += [f"under way: {wait}" for wait in checkup.waits]
     found = sorted(checkup.findings, key=lambda finding: (finding.namespace, finding.object))
     lines += [f"{f'{f.namespace}/{f.object}'.lstrip('/')}: {f.problem}\n  mend: {f.mend}" for f in found]
     report = {
         "operators": versions,
         "ray_heads": checkup.heads,
         "ray_heads_reached": checkup.reached,
+        "waits": checkup.waits,
         "findings": found,
     }
     call.answer(report, "\n".join(lines if found else [*lines, "Nothing is stuck."]))
@@ -57,6 +59,7 @@ class _Checkup:
     def __init__(self, kube: Kube, scope: str) -> None:
         self.kube, self.scope = kube, scope
         self.findings: list[Finding] = []
+        self.waits: list[str] = []
         self.heads = self.reached = 0
         self.kuberay = ""
 
@@ -106,9 +109,14 @@ class _Checkup:
         known = set(map(uid, found))
         for obj in await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY)):
             with suppress(Refused):
-                if (op := LockRecord.on(obj).holder) and op.uid not in known and op.ticket.expired:
-                    self._orphan(obj, f"our {op.action} of the deleted {op.result.target} has no workflow")
-                known.add(op.uid if op else "")
+                record = LockRecord.on(obj)
+                self.waits += [f"{namespace(obj)}/{record.target}: {wait}" for wait in waits(record)]
+                if (op := record.holder) and op.uid not in known:
+                    if op.ticket.expired:
+                        self._orphan(obj, f"our {op.action} of {op.result.target} has no workflow")
+                    else:
+                        self.findings += lock_findings(namespace(obj), record)
+                    known.add(op.uid)
         for cluster in await self.kube.list(Query("RayCluster", self.scope)):
             self.kuberay = annotation(cluster, ray.VERSION) or self.kuberay
             if label(cluster, names.HOLD) not in ("", *known):
@@ -121,13 +129,15 @@ class _Checkup:
         self.findings.append(Finding(object=ref(obj), namespace=namespace(obj), problem=problem, mend=mend))
 
     async def _examine(self, obj: Obj) -> None:
-        s = await snapshot(self.kube, obj, references=True)
         try:
+            s = await snapshot(self.kube, obj, references=True)
+            await self._reach(s)
             self.findings += findings(s, await lease.read(self.kube, namespace(obj), uid(obj)))
-        except Refused as error:
+        except (Refused, ApiError) as error:
+            if isinstance(error, ApiError) and error.status == 403:
+                raise
             mend = f"kubectl describe {ref(obj)} -n {namespace(obj)}"
             self.findings.append(Finding(object=ref(obj), namespace=namespace(obj), problem=str(error), mend=mend))
-        await self._reach(s)
 
     async def _reach(self, s: Snapshot) -> None:
         for head in (pod for pod in s.pods if label(pod, "ray.io/node-type") == "head" and pods.ready(pod)):

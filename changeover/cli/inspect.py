@@ -8,7 +8,7 @@ from changeover.kube import secrets
 from changeover.kube.snapshot import find, snapshot
 from changeover.lock import lease
 from changeover.objects import Obj, now, ref, uid
-from changeover.plans.findings import findings
+from changeover.plans.findings import findings, waits
 from changeover.plans.suspend import paused
 from changeover.records import LockRecord
 from changeover.words import count, some, span
@@ -25,6 +25,7 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
     report = _report(s, record)
     lines = [f"{ref(obj)} is {report['state']}, with {count(report['pods'], 'pod')} and {count(report['gpus'], 'GPU')}"]
     lines += [f"{key}: {report[key]}" for key in ("waiting", "operation", "last") if report[key]]
+    lines += [f"waiting: {wait}" for wait in report["waits"]]
     lines += [f"{key}: {item}" for key in ("queued", "drift") for item in report[key]]
     lines += [f"problem: {finding.problem}\n  mend: {finding.mend}" for finding in report["findings"]]
     call.answer(report, "\n".join(lines))
@@ -49,6 +50,7 @@ def _report(s: Snapshot, record: LockRecord | None) -> Obj:
         "gpus": pods.gpus_held(s.pods),
         "waiting": waiting,
         "operation": op and f"{op.action}, {op.phase}, begun {began} ago ({op.ticket.workflow_id})",
+        "waits": waits(record),
         "queued": [ticket.workflow_id for ticket in record.queue] if record else [],
         "last": last and f"{last.operation} {last.outcome}: {last.summary}",
         "drift": runtime.drift(s, runtime.live_runtime(s)),

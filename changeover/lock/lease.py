@@ -4,14 +4,13 @@ Every change is a compare-and-swap, so the order holds across workers and across
 """
 
 from collections.abc import Callable
-from datetime import timedelta
 
 from changeover import names
 from changeover.kube.client import ApiError, Kube
+from changeover.lock import waiting
 from changeover.objects import Obj, Query, now, owner_reference
-from changeover.records import EXPIRY, LockRecord, Operation
+from changeover.records import EXPIRY, RENEW, LockRecord, Operation, Wait
 
-RENEW = timedelta(seconds=15)
 BUSY = f"{names.LOCK_STATE}=busy"
 
 
@@ -51,8 +50,10 @@ async def update(kube: Kube, lease: Query, change: Callable[[LockRecord], None],
 
     def body(obj: Obj) -> Obj | None:
         ledger = LockRecord.on(obj)
-        before = ledger.text()
+        before, holder = ledger.text(), ledger.holder and ledger.holder.ticket.run_id
         change(ledger)
+        if holder != (ledger.holder and ledger.holder.ticket.run_id):
+            ledger.waiting = None
         return None if ledger.text() == before else _body(ledger)
 
     return await kube.edit(lease, None, body, seen)
@@ -87,7 +88,7 @@ def drop(ledger: LockRecord, runs: list[str]) -> None:
     ledger.queue = [ticket for ticket in ledger.queue if ticket.run_id not in runs]
 
 
-async def keep(kube: Kube, op: Operation) -> tuple[Operation, Obj | None]:
+async def keep(kube: Kube, op: Operation, step: str, wait: Wait | None = None) -> tuple[Operation, Obj | None]:
     """Checks that the lock is still ours, renews it if that is due, and returns the newest record."""
     newest = op
 
@@ -97,7 +98,10 @@ async def keep(kube: Kube, op: Operation) -> tuple[Operation, Obj | None]:
             raise Overtaken
         if ledger.holder.revision > op.revision:
             newest = ledger.holder.model_copy(update={"must_finish": op.must_finish}, deep=True)
-        if now() - (ledger.holder.ticket.renewed or op.ticket.started) > RENEW:
+        due = now() - (ledger.holder.ticket.renewed or op.ticket.started) > RENEW
+        if over := bool(ledger.waiting and ledger.waiting.step != step):
+            ledger.waiting = None
+        if (wait and waiting.note(ledger, wait, renewing=due)) or due or over:
             ledger.holder.ticket.renewed = now()
 
     # With no Lease, as when its namespace is being deleted, nobody else can finish this work.

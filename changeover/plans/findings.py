@@ -1,11 +1,16 @@
 """What is stuck, or about to be, and the command that mends it. `status` and `doctor` print these."""
 
+from datetime import timedelta
+
 from changeover import names
 from changeover.api.results import Data
 from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, rayservice, runtime
 from changeover.objects import Obj, age, deleting, dig, label, name, namespace, ref
-from changeover.records import LockRecord
+from changeover.records import Claim, LockRecord
 from changeover.words import some, span
+
+_STUCK_AFTER = {"wait": timedelta(minutes=10), "fault": timedelta(seconds=30), "denial": timedelta(0)}
+"""A wait counts from when its reason last changed, so a bake or a pause, which count down, are never stuck."""
 
 
 class Finding(Data):
@@ -20,14 +25,70 @@ def _finding(obj: Obj, problem: str, verb: str) -> Finding:
     return Finding(object=ref(obj), namespace=namespace(obj), problem=problem, mend=mend)
 
 
+def waits(record: LockRecord | None) -> list[str]:
+    """What each operation on an object waits for, whether or not that is a worry."""
+    if not record:
+        return []
+    return list(filter(None, [_holder_waits(record), *(_queued(record, claim) for claim in record.queue)]))
+
+
+def _holder_waits(record: LockRecord) -> str | None:
+    if not (record.holder and record.waiting) or record.holder.ticket.expired:
+        return None
+    lasted = (record.waiting.seen - record.waiting.since).total_seconds()
+    return f"our {record.holder.action}{f', for {span(round(lasted))}' if lasted else ''}: {record.waiting.reason}"
+
+
+def _queued(record: LockRecord, claim: Claim) -> str | None:
+    if not claim.renewed or claim.expired:
+        return None
+    first = record.holder.ticket if record.holder else next(c for c in record.queue if not c.expired)
+    waited = span(max(0, round((claim.renewed - claim.started).total_seconds())))
+    if first is claim:
+        return f"{claim.workflow_id} is next for the lock, and is planning"
+    return f"{claim.workflow_id} has waited at least {waited} for the lock, behind {first.workflow_id}"
+
+
+def lock_findings(where: str, record: LockRecord) -> list[Finding]:
+    """What the lock alone shows to be stuck."""
+    holder, wait, found = record.holder, record.waiting, []
+    named = f"{record.target} -n {where}"
+
+    def add(problem: str, mend: str) -> None:
+        found.append(Finding(object=record.target, namespace=where, problem=problem, mend=mend))
+
+    if holder and holder.ticket.expired:
+        add(f"our {holder.action} has its lock, and no workflow is working on it", f"changeover release {named}")
+    elif wait and wait.seen - wait.since >= _STUCK_AFTER[wait.cause] and (problem := _holder_waits(record)):
+        add(problem, f"kubectl describe {named}  # mend the cause, and the operation goes on")
+    for claim in record.queue:
+        long = claim.renewed and claim.renewed - claim.started > _STUCK_AFTER["wait"]
+        if long and (problem := _queued(record, claim)):
+            add(problem, f"changeover status {named}  # let the operation ahead of it end, or abort that")
+    return found
+
+
+def _stuck_pods(s: Snapshot, *, starting: bool) -> list[Finding]:
+    found = []
+    for pod in s.pods:
+        if deleting(pod) and age(pod["metadata"]["deletionTimestamp"]) > 10:
+            problem = pods.why_not_gone(pod)
+        elif starting and pods.stuck(pod) and age(pod["metadata"]["creationTimestamp"]) > _STUCK_AFTER["wait"].seconds:
+            problem = pods.why_not_ready(pod)
+        else:
+            continue
+        mend = f"kubectl describe {ref(pod)} -n {namespace(pod)}"
+        found.append(Finding(object=ref(s.target), namespace=namespace(pod), problem=problem, mend=mend))
+    return found
+
+
 def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
     target, kind, jobset = s.target, kind_of(s.target["kind"]), s.one("JobSet")
-    holder = record.holder if record else None
-    if holder and holder.ticket.expired:
-        return [_finding(target, f"our {holder.action} has its lock, and no workflow is working on it", "release")]
-    if holder or kind.state(s) in ("finished", "failed"):
-        return []
-    found = []
+    found = lock_findings(namespace(target), record) if record else []
+    if record and record.holder:
+        return found + _stuck_pods(s, starting=record.holder.phase == "starting")
+    if kind.state(s) in ("finished", "failed"):
+        return found
     if kind.state(s) == "invalid":
         found.append(_finding(target, f"ValidationFailed: {dig(target, 'status', 'message')}", "resume"))
     if jobset and is_suspended(jobset) and not is_suspended(target):
@@ -42,10 +103,7 @@ def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
         found.append(_finding(target, "our finalizer, label or gate is on it, and no workflow is running", "release"))
     elif rayservice.active(target) and len(clusters := s.all("RayCluster")) > 1:
         found.append(_two_clusters(target, clusters))
-    for pod in (p for p in s.pods if deleting(p) and age(p["metadata"]["deletionTimestamp"]) > 10):
-        mend = f"kubectl describe {ref(pod)} -n {namespace(pod)}"
-        found.append(Finding(object=ref(target), namespace=namespace(pod), problem=pods.why_not_gone(pod), mend=mend))
-    return found
+    return found + _stuck_pods(s, starting=False)
 
 
 def _two_clusters(service: Obj, clusters: list[Obj]) -> Finding:
