@@ -2,7 +2,6 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
-from functools import partial
 
 from temporalio.plugin import SimplePlugin
 from temporalio.worker import Worker
@@ -10,8 +9,8 @@ from temporalio.worker import Worker
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.worker.activities import activities
-from changeover.worker.watchman import Watchman
-from changeover.workflows import fleet, guard, recover, restart, resume, rollout, suspend
+from changeover.worker.loops import Loops
+from changeover.workflows import fleet, guard, recover, restart, resume, rollout, scheduled, suspend
 
 WORKFLOWS = [
     suspend.Suspend,
@@ -20,7 +19,7 @@ WORKFLOWS = [
     rollout.Rollout,
     guard.Guard,
     fleet.Fleet,
-    fleet.Scheduled,
+    scheduled.Scheduled,
     recover.Recover,
 ]
 
@@ -41,7 +40,7 @@ class ChangeoverPlugin(SimplePlugin):
         aliases: Sequence[str] = (),
     ) -> None:
         self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
-        self._guard_cap = guard_cap
+        self.loops = Loops(self.kube, self.scopes, guard_cap)
         super().__init__("changeover", workflows=WORKFLOWS, activities=activities(self.kube))
 
     def scopes(self) -> list[str]:
@@ -50,14 +49,9 @@ class ChangeoverPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with self.kube:
-            watchman = Watchman(self.kube, worker.client, worker.task_queue, self.scopes)
-            duties: list[Callable[..., Awaitable[None]]] = [watchman.recover]
-            if self._guard_cap is not None:
-                duties.append(partial(watchman.guard, cap=self._guard_cap))
-            tasks = [asyncio.create_task(watchman.forever(duty)) for duty in duties]
+            loops = asyncio.create_task(self.loops.run(worker))
             try:
                 await next(worker)
             finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+                loops.cancel()
+                await asyncio.gather(loops, return_exceptions=True)
