@@ -22,12 +22,17 @@ async def select(kube: Kube, request: Fleet) -> list[Member]:
         request.cluster,
     )
     namespaces = list(kube.namespaces or [""]) if request.all_namespaces else [request.namespace]
-    try:
-        found = await targets(kube, request.kinds, namespaces, request.selector)
-    except ApiError as error:
-        if error.transient:
-            raise
-        raise Refused(f"cannot select {request.selector[:100]!r}: {error}") from None
+    found, closed = [], []
+    for scope in namespaces:
+        try:
+            found += await targets(kube, request.kinds, [scope], request.selector)
+        except ApiError as error:
+            if error.transient:
+                raise
+            # A namespace that has been deleted must not stop a schedule in the others.
+            closed.append(Member(target="*", namespace=scope, uid=scope, outcome="skipped", summary=str(error)))
+            if error.status != 403 or len(closed) == len(namespaces):
+                raise Refused(f"cannot select {request.selector[:100]!r}: {error}") from None
     approved = None if request.only is None else set(request.only)
     found = [obj for obj in found if approved is None or uid(obj) in approved]
     if len(found) > LARGEST_FLEET:
@@ -36,7 +41,7 @@ async def select(kube: Kube, request: Fleet) -> list[Member]:
     for member, obj in zip(members, found, strict=True):
         if why := _skip(obj, request.operation):
             member.outcome, member.summary = "skipped", why
-    return members
+    return members + closed
 
 
 def _skip(obj: Obj, operation: str) -> str | None:

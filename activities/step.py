@@ -18,7 +18,7 @@ from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import Gone, snapshot, target_query
 from changeover.kube.view import Check, Reader, View
 from changeover.lock import lease
-from changeover.objects import Obj, Query, uid
+from changeover.objects import Obj, Query, now, uid
 from changeover.ray.agent import Agent, Task
 from changeover.ray.dashboard import Ray
 from changeover.records import RENEW, ObjectRef, Operation, Wait

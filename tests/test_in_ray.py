@@ -279,6 +279,22 @@ async def test_a_ray_train_run_that_asks_gets_the_preemption_notice(cluster, tmp
         await eventually(last_step_was_saved, timeout=10)
 
 
+GOES_ON_AFTER_ITS_RUN = """
+import sys, time, ray.train
+from ray.train.v2.api.data_parallel_trainer import DataParallelTrainer
+
+DataParallelTrainer(lambda: None, run_config=ray.train.RunConfig(name="run", storage_path=sys.argv[1])).fit()
+print("evaluating", flush=True)
+time.sleep(600)
+"""
+
+
+async def test_a_script_whose_ray_train_run_has_finished_is_a_script_again(cluster, tmp_path):
+    async with suspending(cluster, f"python {script(tmp_path, GOES_ON_AFTER_ITS_RUN)} {tmp_path}", "evaluating") as job:
+        assert (await job.work()).kind == "script"
+        assert (await job.end()).forced
+
+
 UPLOADS_SLOWLY = """
 import pathlib, sys, tempfile, time
 import ray.train

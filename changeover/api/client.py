@@ -163,7 +163,17 @@ class Changeover:
 
     async def abort(self, target: str, namespace: str | None = None) -> Handle[Result]:
         """Cancels the object's current operation. Its result then raises Failed, unless it was too late."""
-        handle = await self.current(target, namespace, ("Rollout", "Restart", "Suspend", "Resume"))
+        try:
+            handle = await self.current(target, namespace, ("Rollout", "Restart", "Suspend", "Resume"))
+        except Refused as nothing_of_ours:
+            try:
+                await self.current(target, namespace, ("Guard",))
+            except Refused:
+                raise nothing_of_ours from None
+            raise Refused(
+                f"the guard is looking after someone else's change to {target}, and never edits a spec; "
+                "revert the change where it was made"
+            ) from None
         await handle.cancel()
         return handle
 

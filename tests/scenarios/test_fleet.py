@@ -6,7 +6,10 @@ import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
 from changeover import Fleet, Refused, names
+from changeover.activities.fleet import select
 from changeover.kinds import is_suspended
+from changeover.kube import kubeconfig
+from changeover.kube.client import Kube
 from changeover.objects import name
 from changeover.workflows import fleet
 from tests.harness import eventually
@@ -126,6 +129,14 @@ async def test_every_selector_that_is_given_counts(env):
     await add_fleet(env, 1, team="b", tier="dev")
     plan = await env.cli("suspend", "-l", "team=a", "-l", "tier=dev", "--dry-run", "-o", "json")
     assert [member["target"] for member in plan.json["members"]] == ["jobset/a-0"]
+
+
+@pytest.mark.local_only
+async def test_a_namespace_that_is_closed_to_the_worker_stops_no_fleet_in_the_others(env):
+    await add_fleet(env, 1)
+    async with Kube(kubeconfig.require(files=str(env.folder / "worker")), ["deleted", env.ns]) as kube:
+        members = await select(kube, Fleet(operation="suspend", all=True, all_namespaces=True))
+    assert [(member.namespace, member.outcome) for member in members] == [(env.ns, "pending"), ("deleted", "skipped")]
 
 
 @pytest.mark.local_only

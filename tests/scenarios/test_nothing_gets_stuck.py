@@ -161,6 +161,7 @@ async def test_nothing_waits_on_a_change_that_the_guard_has_rejected(env):
     await change_behind_the_gate(env, target, "broken")
     await eventually(lambda: rejection(env))
 
+    assert "revert the change where it was made" in (await env.cli("abort", target)).err
     with pytest.raises(Refused, match="revert the change"):
         await env.do(Rollout, target, patch=version("v2"))
     assert await env.request(target) == "v1"

@@ -13,12 +13,13 @@ from ray.exceptions import GetTimeoutError, RayActorError
 
 from .actors import ActorTable, Facts, find_supervisor, handle_to, run_in, run_in_each, skip_actor_imports
 from .driver import call, install
-from .train import Run, install_hooks
+from .train import Run, install_hooks, is_starting
 
 JUST_AFTER = 1.0
 """A checkpoint that is no older than this is a moment to stop at."""
 TRAIN_V1_WORKERS = "ray.train._internal.worker_group"
-TRAIN_V2, TRAIN_V2_WORKERS = "ray.train.v2.", "ray.train.v2._internal.execution.worker_group.worker"
+TRAIN_V2_CONTROLLER = "ray.train.v2._internal.execution.controller.controller"
+TRAIN_V2_WORKERS = "ray.train.v2._internal.execution.worker_group.worker"
 
 
 class Job:
@@ -41,8 +42,8 @@ class Job:
             return
         self.listed_at = time.time()
         self.is_train_v1 = bool(self.table.alive(self.job_id, TRAIN_V1_WORKERS))
-        self.is_train_v2 = bool(self.table.alive(self.job_id, TRAIN_V2))
         rows = [row for row in self.table.alive(self.job_id, TRAIN_V2_WORKERS) if row.class_name == "RayTrainWorker"]
+        self.is_train_v2 = bool(rows) or any(map(is_starting, self.table.alive(self.job_id, TRAIN_V2_CONTROLLER)))
         if {row.actor_id for row in rows} == self.worker_ids:
             return
         workers = list(map(handle_to, rows))

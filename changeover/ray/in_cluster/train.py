@@ -13,8 +13,9 @@ import time
 from typing import Any
 
 import psutil
+import ray
 
-from .actors import Facts, run_in, run_in_each
+from .actors import Facts, handle_to, run_in, run_in_each
 from .storage import describe_storage, period
 
 PAUSE_LAPSES = 5.0
@@ -140,11 +141,19 @@ def registered_checkpoints(worker: Any) -> dict[str, float]:
 
 def give_preemption_notice(worker: Any, deadline_ms: int) -> None:
     """What draining the worker's node would cause, up to 5 s later."""
-    import ray
     from ray.train import PreemptionInfo
 
     ranks = {ray.get_runtime_context().get_node_id(): [worker.changeover.context.get_world_rank()]}
     worker.mark_preempt(PreemptionInfo(deadline_ms=deadline_ms, preempted_node_to_ranks=ranks))
+
+
+def is_starting(controller_row: Any) -> bool:
+    """For a controller that has no workers. It outlives its run, and the script may have gone on to other work."""
+    ended = handle_to(controller_row).__ray_call__.remote(fn=lambda controller: controller.get_state().is_terminal())
+    try:
+        return not ray.get(ended, timeout=1)
+    except ray.exceptions.GetTimeoutError:  # an older Ray's answers nothing while it runs
+        return True
 
 
 class Run:
