@@ -95,8 +95,11 @@ class Job:
         """The current run's. With `follow`, a TrainJob's is read to its end."""
         s = await self.bench.look(self.target)
         if self.case.trainjob:
-            lines = (self.bench.kube.log(pod, 600, follow=str(follow).lower()) for pod in s.pods)
-            return "\n".join([line for each in lines async for _, line in each])
+
+            async def read(pod: Obj) -> str:
+                return "\n".join([line async for _, line in self.bench.kube.log(pod, 600, follow=str(follow).lower())])
+
+            return "\n".join(await asyncio.gather(*map(read, s.pods)))
         head = ray.head(s.pods, s.target["status"]["rayClusterName"])
         assert head
         return await (await Ray.connect(self.bench.kube, head)).tail(s.target["status"]["jobId"], 5000)

@@ -37,6 +37,8 @@ class Saved(Data):
         lost = f", losing {span(self.loss)} of work" if self.loss else ""
         if self.outcome == "no answer" and self.loss == 0:
             return f"stopped just after its checkpoint{at}" if self.checkpoint else "stopped before it had trained"
+        if self.outcome in ("unhandled", "unknown") and age is not None and not self.forced:
+            return f"stopped {span(age)} after its last checkpoint"
         return {
             "exited": f"exited by itself, {took} after the notice",
             "stored": f"checkpoint stored{at}, {took} after the notice{lost}",
