@@ -201,6 +201,22 @@ async def test_an_agent_that_is_stopped_is_started_again_and_signals_only_once(c
         assert await signals() == 1
 
 
+async def test_a_job_that_ray_is_stopping_already_is_waited_for_and_not_signalled_again(cluster, tmp_path):
+    count = "signal.signal(15, lambda *_: print('signalled', flush=True))"
+    loop = f"print('training', flush=True)\nwhile not os.path.exists('{tmp_path}/exit'): time.sleep(0.1)"
+    path = script(tmp_path, f"import os, signal, time\n{count}\n{loop}")
+    async with suspending(cluster, f"python {path}; true", "training", {"RAY_JOB_STOP_WAIT_TIME_S": "300"}) as job:
+        await cluster.stop(job.job)
+        assert (await job.work()).handled
+
+        ending = asyncio.create_task(job.end())
+        assert not (await asyncio.wait([ending], timeout=2))[0]
+        (tmp_path / "exit").touch()
+
+        await ending
+        assert (await cluster.tail(job.job, 100)).count("signalled") == 1
+
+
 CHANGED_SUPERVISOR = """
 import time, ray
 from ray.dashboard.modules.job.common import JOB_ACTOR_NAME_TEMPLATE, SUPERVISOR_ACTOR_RAY_NAMESPACE

@@ -26,6 +26,7 @@ from .processes import (
     find_wrappers,
     has_ended,
     is_exiting,
+    job_processes,
     program,
     send,
     serves_a_port,
@@ -73,7 +74,7 @@ class Driver:
         self.popen = next(
             o for o in gc.get_objects() if type(o) is subprocess.Popen and o.args == supervisor._entrypoint
         )
-        self.entrypoint = Process(self.popen.pid)
+        self.began = Process().create_time()
         self.log = Log(supervisor._log_client.get_log_file_path(supervisor._job_id), log_text, logged_at)
         self.trainers: list[Process] = []
         self.wrappers: list[Process] = []
@@ -95,10 +96,11 @@ class Driver:
         return self.facts | {"signalled": self.signalled_at is not None}
 
     def _find_processes(self) -> None:
-        self.experiment = self._find_experiment()
+        tree = job_processes(self.popen.pid)
+        self.experiment = self._find_experiment(tree)
         number = signal.SIGUSR1 if self.experiment else self.signal
-        self.trainers = [self.experiment.driver] if self.experiment else find_trainers(self.entrypoint, number)
-        self.wrappers, self.found_at = find_wrappers(self.entrypoint, self.trainers), time.time()
+        self.trainers = [self.experiment.driver] if self.experiment else find_trainers(tree, number)
+        self.wrappers, self.found_at = find_wrappers(tree, self.trainers), time.time()
         self.facts |= {
             "kind": "tune" if self.experiment else "script",
             "signal": number.name,
@@ -108,8 +110,8 @@ class Driver:
             "blocked": bool(where(lambda process: blocks(process, number), self.trainers)),
         }
 
-    def _find_experiment(self) -> Experiment | None:
-        for process in where(lambda p: catches(p, signal.SIGUSR1), find_trainers(self.entrypoint, signal.SIGUSR1)):
+    def _find_experiment(self, tree: list[Process]) -> Experiment | None:
+        for process in where(lambda p: catches(p, signal.SIGUSR1), find_trainers(tree, signal.SIGUSR1)):
             if folder := find_experiment(process):
                 known = self.experiment and self.experiment.folder == folder
                 return self.experiment if known else Experiment(process, folder)
@@ -117,12 +119,12 @@ class Driver:
 
     def _progress(self, is_train: bool) -> Facts:
         self.log.follow()
-        began, times = self.entrypoint.create_time(), self.log.times
+        times = self.log.times
         logged = {
             "periodic": bool(self.log.text),
             "age": time.time() - times[-1] if times else None,
             "period": period(times),
-            "loss": time.time() - max([began, *times[-1:]]),
+            "loss": time.time() - max([self.began, *times[-1:]]),
             "saving": self._is_saving(),
         }
         return self.experiment.look(is_train) if self.experiment else logged

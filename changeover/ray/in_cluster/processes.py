@@ -71,7 +71,7 @@ def _could_train(process: Process) -> bool:
         return False
     if PYTHON_HELPER.fullmatch(program(process)) or PYTHON_CHILD_HELPER.search(" ".join(process.cmdline()[:4])):
         return False
-    return not where(_is_launcher, [process, *process.children(recursive=True)])
+    return not where(_is_launcher, [process, *_descendants(process)])
 
 
 def _uses_a_framework(process: Process) -> bool:
@@ -88,9 +88,21 @@ def where(test: Callable[[Process], object], processes: Iterable[Process]) -> li
     return passed
 
 
-def find_trainers(entrypoint: Process, number: int) -> list[Process]:
-    """The processes that should get this signal."""
-    tree = where(lambda process: not has_ended(process), [entrypoint, *entrypoint.children(recursive=True)])
+def job_processes(session: int) -> list[Process]:
+    """Ray starts each job in a session of its own. That still tells its processes when their parent has died."""
+    members = where(lambda process: os.getsid(process.pid) == session, psutil.process_iter())
+    tree = {process: None for member in members for process in (member, *_descendants(member))}
+    return where(lambda process: not has_ended(process), tree)
+
+
+def _descendants(process: Process) -> list[Process]:
+    with suppress(psutil.Error):
+        return process.children(recursive=True)
+    return []
+
+
+def find_trainers(tree: list[Process], number: int) -> list[Process]:
+    """Of a job's processes, those that should get this signal."""
     found = where(_could_train, tree)
     found = where(_uses_a_framework, found) or found
     # A program in another language, or a script that does its own work.
@@ -101,10 +113,9 @@ def find_trainers(entrypoint: Process, number: int) -> list[Process]:
     return where(lambda process: not set(process.parents()) & set(found), found)
 
 
-def find_wrappers(entrypoint: Process, trainers: list[Process]) -> list[Process]:
-    """The processes above the trainers, outermost first."""
-    above = {parent for trainer in trainers for parent in trainer.parents()}
-    return [process for process in (entrypoint, *entrypoint.children(recursive=True)) if process in above]
+def find_wrappers(tree: list[Process], trainers: list[Process]) -> list[Process]:
+    """The processes above the trainers."""
+    return [process for process in tree if set(_descendants(process)) & set(trainers)]
 
 
 def serves_a_port(process: Process) -> bool:
