@@ -34,5 +34,5 @@ pins: .venv/product
 	touch $@
 
 .venv/dev: .venv/product
-	$(BIN)/pip install -q -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
 	touch $@

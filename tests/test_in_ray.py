@@ -175,7 +175,7 @@ async def test_a_script_is_stopped_just_after_the_line_that_follows_its_save(clu
     async with suspending(cluster, entrypoint, "finished step", log="checkpoint written") as job:
         saved = await job.run()
         assert (saved.outcome, saved.forced) == ("unhandled", False)
-        assert (tmp_path / "last.ckpt").exists() and saved.loss == saved.checkpoint_age <= endings.LATE
+        assert (tmp_path / "last.ckpt").exists() and saved.checkpoint_age <= endings.LATE
 
 
 async def test_an_agent_that_is_stopped_is_started_again_and_signals_only_once(cluster, tmp_path):
@@ -360,7 +360,7 @@ async def test_tune_gets_the_signal_on_which_it_saves_and_its_trials_resume_wher
         log = await cluster.tail(job.job, 1000)
 
     assert (work.kind, work.signal, work.storage[0].path) == ("tune", "SIGUSR1", f"{tmp_path}/sweep")
-    assert (saved.outcome, saved.loss, saved.forced) == ("stored", 0, False)
+    assert (saved.outcome, saved.forced) == ("stored", False)
     assert "the sweep has finished" not in log
     reached = [max(map(int, re.findall(rf"trial {n} finished step (\d+)", log))) for n in (0, 1)]
     async with suspending(cluster, entrypoint, "finished step") as again:

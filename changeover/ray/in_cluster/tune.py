@@ -20,7 +20,7 @@ from .processes import open_files
 from .storage import describe_storage, period
 
 STATE_FILES = "experiment_state-*.json"
-REGISTER_SECONDS = 0.25
+REGISTER_SECONDS = 0.4
 """The driver logs a result first, and registers its checkpoint a moment later."""
 
 
@@ -61,6 +61,7 @@ class Trial:
         self.path, self.began = path, began
         self.offset = max(0, os.path.getsize(path) - (8 << 20))
         self.checkpoints: list[float] = []
+        self.last_result: Facts = {}
         self.reported_since = False
         """Whether it has reported an iteration that its last checkpoint does not hold."""
         self.read(live=False)
@@ -70,10 +71,11 @@ class Trial:
             file.seek(self.offset)
             for line in (line for line in file if line.endswith(b"\n")):
                 self.offset += len(line)
-                self.reported_since = b'"checkpoint_dir_name": "' not in line
-                if not self.reported_since:
-                    with suppress(ValueError):  # the first line may have been cut
-                        self.checkpoints.append(time.time() if live else json.loads(line)["timestamp"])
+                with suppress(ValueError):  # the first line may have been cut
+                    self.last_result = json.loads(line)
+                    self.reported_since = not self.last_result.get("checkpoint_dir_name")
+                    if not self.reported_since:
+                        self.checkpoints.append(time.time() if live else self.last_result["timestamp"])
 
     @property
     def age(self) -> float:
@@ -109,6 +111,8 @@ class Experiment:
     def restorable(self, is_train: bool, stopped_at: float) -> Facts:
         """What a restore will find, from the state that the driver wrote as it stopped."""
         ages, losses, path = [], [0.0], None
+        # A result that arrives as the driver stops is of an iteration that was still under way at the signal.
+        before_signal = {trial.last_result.get("trial_id"): trial.last_result for trial in self.trials.values()}
         for trial, progress in _trials(self.folder):
             if trial["status"] != "RUNNING":
                 continue
@@ -117,7 +121,8 @@ class Experiment:
             if latest:
                 path = latest.checkpoint.path
                 ages.append(max(0, stopped_at - saved["timestamp"]))
-            if is_train or saved.get("training_iteration", 0) < progress["last_result"].get("training_iteration", 0):
+            reported = before_signal.get(trial["trial_id"]) or progress["last_result"]
+            if is_train or saved.get("training_iteration", 0) < reported.get("training_iteration", 0):
                 losses.append(max(0, stopped_at - max(self.began, saved.get("timestamp", 0))))
         where = path if is_train or not self.storage else self.storage[0]["path"]
         return {"checkpoint": where, "age": max(ages, default=None), "loss": max(losses)}
