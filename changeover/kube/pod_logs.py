@@ -8,7 +8,7 @@ from changeover.api.errors import Refused
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj, age, annotation, name, now
 from changeover.plans import containers
-from changeover.plans.work import Work, period
+from changeover.plans.work import Work
 from changeover.records import Saving
 
 HISTORY_LINES = 20_000
@@ -41,7 +41,7 @@ async def history(kube: Kube, running: list[Obj], saving: Saving) -> Work:
     last = max(0, now().timestamp() - max(times)) if times else None
     loss = last if last is not None else max((age(pod["status"]["startTime"]) for pod in running), default=0)
     ready = saving.max_loss == "any" or loss <= saving.max_loss
-    return Work(periodic=True, age=last, period=period(times), loss=loss, ready=ready)
+    return Work(periodic=True, age=last, times=times, loss=loss, ready=ready)
 
 
 async def next_save(kube: Kube, running: list[Obj], text: str, within: float, timeout: float) -> datetime | None:

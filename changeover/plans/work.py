@@ -44,19 +44,19 @@ class Work(Data):
     """Whether it may yet ask."""
     age: float | None = None
     """Of its last checkpoint."""
-    period: float | None = None
-    """The usual time between its checkpoints."""
+    times: list[float] = []
+    """Of its last few checkpoints, since the epoch."""
     loss: float | None = None
     """The work that stopping it now would lose, unless it saves on its notice."""
     saving: bool = False
     ready: bool = False
     """Whether it can be stopped within the loss that is accepted."""
 
-
-def period(times: list[float]) -> float | None:
-    """The usual time between checkpoints. Those within a second are one checkpoint, told by several ranks."""
-    gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(times)) if later - earlier > 1]
-    return statistics.median(gaps[-5:]) if gaps else None
+    @property
+    def period(self) -> float | None:
+        """The usual time between checkpoints. Those within a second are one checkpoint, told by several ranks."""
+        gaps = [later - earlier for earlier, later in itertools.pairwise(sorted(self.times)) if later - earlier > 1]
+        return statistics.median(gaps[-5:]) if gaps else None
 
 
 def last_checkpoint(work: Work) -> str:

@@ -39,11 +39,11 @@ def test_whether_a_run_could_resume(name, mount, why):
 @pytest.mark.parametrize(
     ("work", "hopeless"),
     [
-        (Work(age=10, period=3600), True),
-        (Work(age=3400, period=3600), False),
+        (Work(age=10, times=[0, 0.1, 3600]), True),
+        (Work(age=3400, times=[0, 0.1, 3600]), False),
         (Work(age=10), False),
-        (Work(age=10, period=3600, undecided=True), False),
-        (Work(age=10, period=3600, ready=True), False),
+        (Work(age=10, times=[0, 0.1, 3600], undecided=True), False),
+        (Work(age=10, times=[0, 0.1, 3600], ready=True), False),
     ],
 )
 def test_when_a_rhythm_shows_that_no_checkpoint_comes_in_five_minutes(work, hopeless):
@@ -51,7 +51,7 @@ def test_when_a_rhythm_shows_that_no_checkpoint_comes_in_five_minutes(work, hope
 
 
 def test_the_plan_names_the_kind_the_signal_the_time_and_the_age():
-    work = Work(signal="SIGUSR1", launcher="torchrun", trainers=2, periodic=True, age=12, period=600, handled=False)
+    work = Work(signal="SIGUSR1", launcher="torchrun", trainers=2, periodic=True, age=12, times=[0, 600], handled=False)
     assert describe(work, 300) == (
         "a script under torchrun; gets SIGUSR1 in 2 trainers, and has 5 min to save; "
         "its last checkpoint is 12 s old, and one comes every 10 min"

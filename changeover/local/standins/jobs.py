@@ -61,7 +61,7 @@ def _work(settings: Obj, job: Job, began: float, at: float) -> Obj:
         "signal": settings["signal_name"],
         "periodic": bool(settings["log_text"]),
         "age": loss if seen else None,
-        "period": job.period if len(seen) > 1 else None,
+        "times": seen,
         "loss": loss,
         "ready": not settings["log_text"] or accepted is None or loss <= accepted or max([0, *seen]) > began,
     }

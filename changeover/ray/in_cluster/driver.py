@@ -33,7 +33,6 @@ from .processes import (
     where,
     writes_a_checkpoint,
 )
-from .storage import period
 from .tune import Experiment, find_experiment
 
 BETWEEN_FILES = 0.3
@@ -123,7 +122,7 @@ class Driver:
         logged = {
             "periodic": bool(self.log.text),
             "age": time.time() - times[-1] if times else None,
-            "period": period(times),
+            "times": times[-20:],
             "loss": time.time() - max([self.began, *times[-1:]]),
             "saving": self._is_saving(),
         }

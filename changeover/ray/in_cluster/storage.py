@@ -1,10 +1,9 @@
-"""What is said of any checkpoints: where they are kept, and how often they come."""
+"""Where a Ray Train run or a Tune experiment keeps its checkpoints."""
 
 from __future__ import annotations
 
 import os
 import socket
-import statistics
 from typing import Any
 
 from .actors import Facts
@@ -20,9 +19,3 @@ def describe_storage(storage: Any) -> Facts:
         mount = max((point for point in points if os.path.commonpath([point, path]) == point), key=len)
     name, path = storage.experiment_dir_name, storage.experiment_fs_path
     return {"name": name, "path": path, "mount": mount, "host": socket.gethostname()}
-
-
-def period(times: list[float]) -> float | None:
-    """The usual time between checkpoints. Those within a second are one checkpoint, told by several ranks."""
-    gaps = [later - earlier for earlier, later in zip(times, times[1:]) if later - earlier > 1]  # noqa: B905, RUF007
-    return statistics.median(gaps[-5:]) if gaps else None

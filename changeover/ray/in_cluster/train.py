@@ -16,7 +16,7 @@ import psutil
 import ray
 
 from .actors import Facts, handle_to, run_in, run_in_each
-from .storage import describe_storage, period
+from .storage import describe_storage
 
 PAUSE_LAPSES = 5.0
 """A worker carries on by itself when the agent has not renewed its pause for this long."""
@@ -184,7 +184,7 @@ class Run:
         return {
             "checkpoint": latest and f"{self.storage['path']}/{latest}",
             "age": max(0, time.time() - times[-1]) if times else None,
-            "period": period([at for at in times if at > self.began]),
+            "times": [at for at in times if at > self.began],
             "loss": 0 if paused and not saving else max(0.1, time.time() - max([self.began, *times[-1:]])),
             "saving": saving,
             "listens": listens,

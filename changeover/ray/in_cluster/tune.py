@@ -17,7 +17,7 @@ from psutil import Process
 
 from .actors import Facts
 from .processes import open_files
-from .storage import describe_storage, period
+from .storage import describe_storage
 
 STATE_FILES = "experiment_state-*.json"
 REGISTER_SECONDS = 0.4
@@ -103,7 +103,7 @@ class Experiment:
             "storage": self.storage,
             "periodic": is_train or bool(saved),
             "age": oldest and time.time() - oldest.checkpoints[-1],
-            "period": oldest and period([at for at in oldest.checkpoints if at > self.began]),
+            "times": [at for at in oldest.checkpoints[-20:] if at > self.began] if oldest else [],
             "loss": max((trial.age for trial in trials if is_train or trial.reported_since), default=0),
             "saving": any(trial.age < REGISTER_SECONDS for trial in saved),
         }
