@@ -71,7 +71,9 @@ class Candidate:
             return f"cannot ask Ray yet: {error}"
 
     async def _pin(self, s: Snapshot) -> str | None:
-        pending = rayservice.pending(s.target)
+        pending, active = rayservice.pending(s.target), rayservice.active(s.target)
+        if not (self.roll.ours or pending) and active != self.roll.old.name:
+            pending = active  # KubeRay made it and switched while no worker ran
         # With its Serve config withheld, KubeRay writes no status unless it names a new cluster.
         if not pending and (rayservice.observed(s.target) or self.ctx.left(self._naming_seconds) <= 0):
             raise Failed(
