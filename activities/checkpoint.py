@@ -5,10 +5,9 @@ import math
 from contextlib import suppress
 from datetime import timedelta
 
-from changeover.activities import logs
 from changeover.activities.prepare import run_command
-from changeover.activities.step import Context, step
 from changeover.api.results import Saved
+from changeover.execution.activity import Context, step
 from changeover.kinds import pods, ray
 from changeover.kube.client import ApiError, in_batches
 from changeover.kube.snapshot import Gone
@@ -19,6 +18,7 @@ from changeover.plans.work import Work, why_unresumable
 from changeover.ray import agent
 from changeover.ray.dashboard import ENDED, Ray
 from changeover.ray.survey import POLL_SECONDS, Survey
+from changeover.stopping import logs
 from changeover.words import span
 
 BACKSTOP_MARGIN = 10

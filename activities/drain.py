@@ -6,10 +6,10 @@ from contextlib import suppress
 from datetime import datetime, timedelta
 
 from changeover.activities.checkpoint import set_backstop
-from changeover.activities.step import Context, step
 from changeover.api.errors import Failed
 from changeover.api.requests import Suspend
 from changeover.api.results import Drained
+from changeover.execution.activity import Context, step
 from changeover.kinds import Snapshot, is_suspended, pods, ray, rayservice
 from changeover.kube.client import ApiError, Call
 from changeover.kube.snapshot import Gone

@@ -5,11 +5,9 @@ import logging
 from contextlib import suppress
 
 from changeover import metrics, names
-from changeover.activities.planning import make_plan
-from changeover.activities.rehearsal import rehearse
-from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
 from changeover.api.results import Rolled
+from changeover.execution.activity import Context, step
 from changeover.kinds import RESOURCES, pods
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
@@ -17,6 +15,8 @@ from changeover.kube.snapshot import find
 from changeover.kube.view import View
 from changeover.lock import lease
 from changeover.objects import Obj, now, uid
+from changeover.planner.planning import make_plan
+from changeover.planner.rehearsal import rehearse
 from changeover.records import Entry, LockRecord, Operation
 
 log = logging.getLogger(__name__)

@@ -3,9 +3,8 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import logs
-from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
+from changeover.execution.activity import Context, step
 from changeover.kinds import pods
 from changeover.kube import pod_logs, secrets
 from changeover.kube.client import ApiError
@@ -18,6 +17,7 @@ from changeover.plans.work import Work
 from changeover.ray import agent
 from changeover.ray.dashboard import ENDED, Ray
 from changeover.ray.survey import POLL_SECONDS, Survey
+from changeover.stopping import logs
 from changeover.words import span
 
 

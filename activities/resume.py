@@ -2,12 +2,11 @@
 
 import time
 
-from changeover.activities import teardown
 from changeover.activities.revive import remove
-from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Suspend
 from changeover.api.results import Started
+from changeover.execution.activity import Context, step
 from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kueue, pods, runtime
 from changeover.kube import events
 from changeover.kube.client import ApiError
@@ -17,6 +16,7 @@ from changeover.objects import Patch, deleting, dig, is_true, label, now, uid
 from changeover.plans.resume import start_patch
 from changeover.plans.suspend import paused, plan_suspend
 from changeover.records import LockRecord, ObjectRef, SuspendRecord
+from changeover.stopping import teardown
 from changeover.words import some, span
 
 QUOTA_SECONDS = 3.0

@@ -5,11 +5,9 @@ from contextlib import suppress
 from datetime import datetime
 
 from changeover import names
-from changeover.activities import teardown
 from changeover.activities.drain import remove_gate, services, start_agent, why_not_moved
-from changeover.activities.specs import Specs, Superseded, has_spec
-from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
+from changeover.execution.activity import Context, step
 from changeover.kinds import Snapshot, is_suspended, pods, ray, rayservice
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone, target_query
@@ -20,6 +18,8 @@ from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.records import ObjectRef, Stop
 from changeover.redaction import redact
+from changeover.serving.specs import Specs, Superseded, has_spec
+from changeover.stopping import teardown
 from changeover.words import some
 
 KUBERAY_SECONDS = 10.0

@@ -2,7 +2,7 @@
 
 import time
 
-from changeover.activities.step import Context, step
+from changeover.execution.activity import Context, step
 from changeover.kinds.base import Revivable, Snapshot
 from changeover.kube.client import in_batches
 from changeover.kube.view import View

@@ -3,16 +3,11 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities import teardown
-from changeover.activities.candidate import Candidate
 from changeover.activities.drain import remove_gate, start_agent
 from changeover.activities.locking import announce
-from changeover.activities.planning import wanted_spec
-from changeover.activities.probes import Prober
 from changeover.activities.retire import observed
-from changeover.activities.specs import Specs, Superseded, has_spec
-from changeover.activities.step import Context, step
 from changeover.api.errors import Failed, Refused
+from changeover.execution.activity import Context, step
 from changeover.kinds import rayservice
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
@@ -20,9 +15,14 @@ from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
 from changeover.lock import lease
 from changeover.objects import Obj
+from changeover.planner.planning import wanted_spec
 from changeover.plans import serve
 from changeover.records import LockRecord
 from changeover.redaction import redact
+from changeover.serving.candidate import Candidate
+from changeover.serving.probes import Prober
+from changeover.serving.specs import Specs, Superseded, has_spec
+from changeover.stopping import teardown
 from changeover.words import some, span
 
 

@@ -5,11 +5,8 @@ import time
 from contextlib import suppress
 
 from changeover import names
-from changeover.activities import teardown
-from changeover.activities.logs import save_driver_logs
-from changeover.activities.pod_watch import PodWatch
-from changeover.activities.step import Context, step
 from changeover.api.errors import Refused
+from changeover.execution.activity import Context, step
 from changeover.kinds import Snapshot, is_suspended, kueue
 from changeover.kube import events
 from changeover.kube.client import ApiError
@@ -19,6 +16,9 @@ from changeover.lock.sweep import remove_our_marks
 from changeover.objects import Obj, Patch, deleting, finalizers, now, query, ref, uid
 from changeover.plans.resume import start_patch
 from changeover.records import Stop, SuspendRecord
+from changeover.stopping import teardown
+from changeover.stopping.logs import save_driver_logs
+from changeover.stopping.pod_watch import PodWatch
 
 OPERATOR_SECONDS = 3.0
 KUEUE_SECONDS = 10.0

@@ -14,7 +14,7 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from changeover import Refused, names
-from changeover.activities.step import STEPS
+from changeover.execution.activity import STEPS
 from changeover.objects import walk as objects_in
 from changeover.records import LockRecord, Operation, SuspendRecord
 from changeover.worker.plugin import WORKFLOWS

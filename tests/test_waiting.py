@@ -7,8 +7,8 @@ import pytest
 
 from changeover import Resume, Suspend
 from changeover.lock import lease
+from changeover.lock.findings import lock_findings
 from changeover.objects import name, uid
-from changeover.plans.findings import lock_findings
 from changeover.records import RENEW
 from tests.harness import eventually
 from tests.worker import Fault

@@ -10,12 +10,12 @@ from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from changeover import metrics
-from changeover.activities import fleet
-from changeover.activities.step import STEPS, Step, perform
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Fleet
+from changeover.execution.activity import STEPS, Step, perform
 from changeover.kube.client import Kube
 from changeover.lock.lease import Overtaken
+from changeover.planner import members as fleet
 from changeover.records import Operation
 from changeover.worker import firings
 from changeover.workflows.fleet import SELECT

@@ -6,9 +6,9 @@ import uuid
 from collections.abc import Callable
 from functools import partial
 
-from changeover.activities.step import Step, perform
 from changeover.api.errors import Refused
 from changeover.api.results import Result
+from changeover.execution.activity import Step, perform
 from changeover.kube.client import Kube
 from changeover.lock import lease
 from changeover.lock.problems import Problem, Report, isolated

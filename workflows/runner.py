@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Literal
 
 from changeover.activities import locking
-from changeover.activities.step import Step
 from changeover.api.errors import Failed, Refused
 from changeover.api.results import Result
+from changeover.execution.activity import Step
 from changeover.lock.lease import Overtaken
 from changeover.records import Operation
 

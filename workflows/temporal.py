@@ -13,10 +13,10 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 from changeover.activities import locking
-from changeover.activities.step import Step
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Model, ObjectRequest
 from changeover.api.results import Result
+from changeover.execution.activity import Step
 from changeover.lock.lease import Overtaken
 from changeover.records import Claim, Operation
 from changeover.workflows.runner import Runner, Sequence

@@ -5,16 +5,16 @@ from contextlib import suppress
 import click
 
 from changeover import names, permissions
-from changeover.activities.fleet import targets
 from changeover.api.errors import Refused
 from changeover.cli.options import Invocation, command
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube.client import ApiError, Call, Kube, in_batches
 from changeover.kube.snapshot import snapshot
 from changeover.lock import lease
+from changeover.lock.findings import Finding, findings, lock_findings, waits
 from changeover.lock.sweep import guard_is_done
 from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
-from changeover.plans.findings import Finding, findings, lock_findings, waits
+from changeover.planner.members import targets
 from changeover.ray.dashboard import Ray
 from changeover.records import LockRecord
 

@@ -49,10 +49,10 @@ async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wa
 
 
 async def _plan(call: Invocation, request: Fleet) -> list[Member]:
-    from changeover.activities.fleet import select
-    from changeover.activities.preview import preview
     from changeover.kube.client import in_batches
     from changeover.kube.snapshot import find
+    from changeover.planner.members import select
+    from changeover.planner.preview import preview
 
     async with call.kube() as kube:
 

@@ -7,8 +7,8 @@ from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, runti
 from changeover.kube import secrets
 from changeover.kube.snapshot import find, snapshot
 from changeover.lock import lease
+from changeover.lock.findings import findings, waits
 from changeover.objects import Obj, now, ref, uid
-from changeover.plans.findings import findings, waits
 from changeover.plans.suspend import paused
 from changeover.records import LockRecord
 from changeover.words import count, some, span

@@ -20,10 +20,10 @@ async def submit(call: Invocation, request: ObjectRequest, *, dry_run: bool, no_
 
 
 async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) -> None:
-    from changeover.activities import planning
-    from changeover.activities.preview import preview
     from changeover.kube.snapshot import find
     from changeover.lock import lease
+    from changeover.planner import planning
+    from changeover.planner.preview import preview
     from changeover.plans.rollout import difference
 
     async with call.kube(request.target) as kube:

@@ -6,11 +6,11 @@ import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
 from changeover import Fleet, Refused, names
-from changeover.activities.fleet import select
 from changeover.kinds import is_suspended
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.objects import name
+from changeover.planner.members import select
 from changeover.workflows import fleet
 from tests.harness import eventually
 

@@ -3,9 +3,9 @@
 import asyncio
 from typing import Self
 
-from changeover.activities.step import Context
 from changeover.api.errors import Failed
 from changeover.api.requests import Checks
+from changeover.execution.activity import Context
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Call, Kube
 from changeover.objects import Obj, name

@@ -7,9 +7,8 @@ from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from typing import Self
 
-from changeover.activities import logs
-from changeover.activities.step import Context
 from changeover.api.results import Saved
+from changeover.execution.activity import Context
 from changeover.kinds import pods
 from changeover.kube import pod_logs
 from changeover.kube.client import ApiError
@@ -17,6 +16,7 @@ from changeover.kube.snapshot import Gone
 from changeover.objects import Obj, Query, deleting, dig, label, name, uid
 from changeover.plans import containers, endings
 from changeover.plans.endings import Ending
+from changeover.stopping import logs
 from changeover.words import count, span
 
 PAST_GRACE = 15.0

@@ -5,13 +5,13 @@ import uuid
 from contextlib import suppress
 from datetime import datetime
 
-from changeover.activities.planning import make_plan
-from changeover.activities.rehearsal import Denied, rehearse
 from changeover.api.requests import ObjectRequest
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import pod_logs, secrets
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj
+from changeover.planner.planning import make_plan
+from changeover.planner.rehearsal import Denied, rehearse
 from changeover.plans import containers, suspend
 from changeover.plans import work as plans
 from changeover.plans.work import Work

@@ -3,9 +3,8 @@
 import time
 
 from changeover import names
-from changeover.activities.specs import Specs, Superseded, has_spec
-from changeover.activities.step import Context
 from changeover.api.errors import Failed
+from changeover.execution.activity import Context
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.kube.client import ApiError
 from changeover.kube.view import View
@@ -15,6 +14,7 @@ from changeover.plans.guard import guarded
 from changeover.ray.dashboard import Ray, RayError
 from changeover.records import ObjectRef
 from changeover.redaction import redact
+from changeover.serving.specs import Specs, Superseded, has_spec
 from changeover.words import some
 
 NAMING_SECONDS = 60.0

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.activities.step import Context
+from changeover.execution.activity import Context
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone

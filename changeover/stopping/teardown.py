@@ -3,7 +3,7 @@
 import asyncio
 
 from changeover import names
-from changeover.activities.step import Context
+from changeover.execution.activity import Context
 from changeover.kinds import pods, ray
 from changeover.kube.client import Kube, in_batches
 from changeover.kube.view import View

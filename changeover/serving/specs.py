@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import Self
 
 from changeover import names
-from changeover.activities.step import Context
 from changeover.api.errors import Failed
+from changeover.execution.activity import Context
 from changeover.kinds import rayservice
 from changeover.kube import secrets
 from changeover.kube.snapshot import Gone, target_query
