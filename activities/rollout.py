@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 
 from changeover.activities.drain import remove_gate, start_agent
-from changeover.activities.locking import announce
+from changeover.activities.lock import announce
 from changeover.activities.retire import observed
 from changeover.api.errors import Failed, Refused
 from changeover.execution.activity import Context, step

@@ -12,7 +12,7 @@ from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflow
 from changeover.api import requests
 from changeover.api.results import FleetResult, Member
 from changeover.workflows.child import run_child, why
-from changeover.workflows.temporal import parse
+from changeover.workflows.operation import parse
 
 SELECT = "changeover.select"
 PER_RUN = 250

@@ -6,12 +6,12 @@ from temporalio import workflow
 
 from changeover.activities import prepare
 from changeover.api import requests
+from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.restart import undo_roll_or_stop
 from changeover.workflows.resume import unsuspend
 from changeover.workflows.rollout import roll
 from changeover.workflows.runner import Runner
 from changeover.workflows.suspend import finish_stop
-from changeover.workflows.temporal import OperationWorkflow
 
 
 @workflow.defn(name="Guard", sandboxed=False)

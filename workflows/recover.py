@@ -7,14 +7,14 @@ from temporalio import workflow
 from temporalio.exceptions import ApplicationError
 
 from changeover.activities import rollout
-from changeover.activities.locking import take_over
+from changeover.activities.lock import take_over
 from changeover.records import Operation
+from changeover.workflows.operation import InTemporal, ticket
 from changeover.workflows.restart import undo_roll_or_stop
 from changeover.workflows.resume import unsuspend
 from changeover.workflows.rollout import finish_roll
 from changeover.workflows.runner import Cancelled, Runner
 from changeover.workflows.suspend import finish_stop
-from changeover.workflows.temporal import InTemporal, ticket
 
 
 async def recover(runner: Runner) -> None:

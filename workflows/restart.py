@@ -5,11 +5,11 @@ from typing import Any
 from temporalio import workflow
 
 from changeover.api import requests
+from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.resume import start
 from changeover.workflows.rollout import go_back, roll
 from changeover.workflows.runner import Runner
 from changeover.workflows.suspend import stop, undo_stop
-from changeover.workflows.temporal import OperationWorkflow
 
 
 @workflow.defn(name="Restart", sandboxed=False)

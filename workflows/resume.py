@@ -4,11 +4,12 @@ from typing import Any
 
 from temporalio import workflow
 
-from changeover.activities import locking, resume, revive
+from changeover.activities import lock as locking
+from changeover.activities import resume, revive
 from changeover.api import requests
+from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.runner import Runner
 from changeover.workflows.suspend import finish_stop
-from changeover.workflows.temporal import OperationWorkflow
 
 
 @workflow.defn(name="Resume", sandboxed=False)

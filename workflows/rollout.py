@@ -8,8 +8,8 @@ from temporalio import workflow
 
 from changeover.activities import drain, retire, rollout, suspend
 from changeover.api import requests
+from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.runner import Runner
-from changeover.workflows.temporal import OperationWorkflow
 
 
 @workflow.defn(name="Rollout", sandboxed=False)

@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Literal
 
-from changeover.activities import locking
+from changeover.activities import lock as locking
 from changeover.api.errors import Failed, Refused
 from changeover.api.results import Result
 from changeover.execution.activity import Step

@@ -10,7 +10,7 @@ from temporalio.exceptions import ApplicationError
 from changeover.api import requests
 from changeover.api.results import Data, FleetResult
 from changeover.workflows.fleet import ask
-from changeover.workflows.temporal import RETRY, parse
+from changeover.workflows.operation import RETRY, parse
 
 SUPERSEDED = "changeover.superseded"
 HALT_EARLIER = "changeover.halt_earlier"

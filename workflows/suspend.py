@@ -6,8 +6,8 @@ from temporalio import workflow
 
 from changeover.activities import checkpoint, drain, prepare, suspend
 from changeover.api import requests
+from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.runner import Runner
-from changeover.workflows.temporal import OperationWorkflow
 
 
 @workflow.defn(name="Suspend", sandboxed=False)

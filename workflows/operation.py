@@ -12,7 +12,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
-from changeover.activities import locking
+from changeover.activities import lock as locking
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Model, ObjectRequest
 from changeover.api.results import Result
