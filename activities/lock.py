@@ -1,182 +1,172 @@
-"""The first and last steps of every operation: taking the object's lock, and releasing it."""
+"""Taking an object's lock, which is the first step of every operation, and releasing it, which is the last."""
 
 import asyncio
 import logging
 from contextlib import suppress
 
-from changeover import metrics, names
+from changeover import metrics
 from changeover.api.errors import Refused
-from changeover.api.results import Rolled
-from changeover.execution.activity import Context, step
-from changeover.kinds import RESOURCES, pods
+from changeover.api.requests import AnyRequest
+from changeover.api.results import Data, Result, Rolled, Stopped
+from changeover.execution.activity import NotYet, activity
+from changeover.execution.context import Context
+from changeover.kinds import Snapshot, pods
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import find
-from changeover.kube.view import View
-from changeover.lock import lease
-from changeover.objects import Obj, now, uid
+from changeover.lock import lease, queue
+from changeover.lock.cleanups import StandDown
+from changeover.lock.facts import Checkpointed
+from changeover.lock.held import LockLost
+from changeover.lock.record import Entry, Holder, LockRecord, Phase, Requester
+from changeover.objects import Obj, uid
 from changeover.planner.planning import make_plan
 from changeover.planner.rehearsal import rehearse
-from changeover.records import Entry, LockRecord, Operation
+from changeover.records import Plan
 
 log = logging.getLogger(__name__)
 
 REMEMBERED = 20
+"""How many past operations a lock keeps."""
 
 
-@step("Wait for the object's lock, and plan", waits=True, fenced=False)
-async def begin(ctx: Context) -> None:
-    op, request = ctx.op, ctx.op.request
-    ctx.kube.admit(op.namespace, request.cluster)
-    target = await find(ctx.kube, request.target, op.namespace, op.uid or request.uid)
-    op.uid = uid(target)
-    ctx.lease = await lease.join(ctx.kube, op, target)
-    await asyncio.sleep(op.settle)
-    if op.settle or _ahead(LockRecord.on(ctx.lease), op):
-        await ctx.until(lambda view: _first_in_line(ctx, view, target))
-        target = await find(ctx.kube, request.target, op.namespace, op.uid)
-    if (ledger := LockRecord.on(ctx.lease)).holder and lease.holds(ledger, op):
-        ctx.op = ledger.holder  # an earlier attempt got this far
-        return
-    await _plan(ctx, target)
+class TakeLock(Data):
+    request: AnyRequest
+    lateness: float = 0
+    """How long to leave for earlier requests, which also waited for a worker, to join the queue."""
+    again: bool = False
+    """An earlier run of this workflow was undone, and this one starts over."""
 
-    def take(ledger: LockRecord) -> None:
-        if _ahead(ledger, op):
-            raise ApiError(409, "an earlier request has joined the queue")
-        lease.drop(ledger, [op.ticket.run_id])
-        ledger.holder = op
 
-    op.phase, op.ticket.renewed = "planned", now()
-    if not await lease.update(ctx.kube, lease.where(op.namespace, op.uid), take, ctx.lease):
+class Planned(Data):
+    plan: Plan
+    result: Result
+    """What the plan already shows of it."""
+
+
+@activity("Wait for the object's lock, and plan", needs_lock=False)
+async def take_lock(ctx: Context, order: TakeLock) -> Planned:
+    request = order.request
+    ctx.kube.admit(request.namespace, request.cluster)
+    target = await find(ctx.kube, request.target, request.namespace, ctx.op.uid or request.uid)
+    ctx.op.uid = uid(target)
+    seen = await _join_queue(ctx, target, again=order.again)
+    if order.lateness:
+        await asyncio.sleep(order.lateness)
+    _require_first(ctx, seen)
+    plan, s = await make_plan(ctx.kube, target, request, ctx.op.claim.started)
+    if request.action != "guard":
+        await rehearse(ctx.kube, s, plan)
+    holder = ctx.lock.holder
+    holder.requester = Requester(by=request.by, staged=request.staged)
+    holder.cleanups = [StandDown(stop=plan.stop)] if plan.stop and plan.stop.notice == "jobs" else []
+    _describe_plan(ctx, holder.result, plan, s)
+    await _take(ctx, holder, seen)
+    return Planned(plan=plan, result=holder.result)
+
+
+def _describe_plan(ctx: Context, result: Result, plan: Plan, s: Snapshot) -> None:
+    result.note(*plan.notes)
+    if plan.stop:
+        grace = None if ctx.kind.runs_ray else min(map(pods.grace, s.pods), default=None)
+        result.stopped = Stopped(pods=len(s.pods), gpus=pods.gpus_held(s.pods), grace=grace)
+        Checkpointed(saved=plan.unseen).add_to(result)
+    if plan.roll:
+        result.rolled = Rolled(effect=plan.roll.effect, old_cluster=plan.roll.old.name)
+
+
+class TakeLockAgain(Data):
+    result: Result
+    requester: Requester
+
+
+@activity("Wait for the object's lock again", needs_lock=False)
+async def take_lock_again(ctx: Context, order: TakeLockAgain) -> None:
+    """For a resume that gave it up while it waited for quota."""
+    seen = await _join_queue(ctx, await ctx.target())
+    _require_first(ctx, seen)
+    await _take(ctx, ctx.lock.holder.model_copy(update=dict(order) | {"phase": Phase.COMMITTED}), seen)
+
+
+async def _join_queue(ctx: Context, target: Obj, *, again: bool = False) -> Obj:
+    """Returns the Lease."""
+    claim = ctx.op.claim
+
+    def join(record: LockRecord) -> None:
+        held_by_earlier_run = record.holder and record.holder.claim.id == claim.id and not record.is_held_by(claim)
+        if held_by_earlier_run or (not again and any(entry.id == claim.id for entry in record.past)):
+            raise LockLost
+        queue.join(record, claim, ctx.kube.now())
+
+    return await lease.update_or_create(ctx.kube, target, join)
+
+
+def _require_first(ctx: Context, seen: Obj) -> None:
+    if ahead := queue.ahead_of(lease.record_on(seen), ctx.op.claim, ctx.kube.now()):
+        raise NotYet(f"waiting for {ahead} to end")
+
+
+async def _take(ctx: Context, holder: Holder, seen: Obj) -> None:
+    claim, now = ctx.op.claim, ctx.kube.now()
+
+    def take(record: LockRecord) -> None:
+        if queue.ahead_of(record, claim, now):
+            raise NotYet("an earlier request has joined the queue")
+        if record.holder and record.holder.step > ctx.op.step:
+            raise LockLost
+        joined = next((queued.joined for queued in record.queue if queued.id == claim.id), now)
+        holder.claim = claim.model_copy(update={"joined": joined, "renewed": now, "idle_seconds": 0})
+        holder.step = ctx.op.step
+        record.holder = holder
+        record.drop_from_queue([claim.run_id])
+        record.forget(claim.id)
+
+    if not await lease.update(ctx.kube, lease.where(ctx.op.namespace, ctx.op.uid), take, seen):
         raise ApiError(409, "its Lease was deleted")
 
 
-def _ahead(ledger: LockRecord, op: Operation) -> str | None:
-    """What must end before this operation gets the lock."""
-    if ledger.holder:
-        return None if lease.holds(ledger, op) else f"{ledger.holder.action} ({ledger.holder.ticket.workflow_id})"
-    first = next((t for t in ledger.queue if t.run_id == op.ticket.run_id or not t.expired), None)
-    return None if first and first.run_id == op.ticket.run_id else first.workflow_id if first else "the queue"
+def _leave(record: LockRecord, ctx: Context) -> None:
+    record.drop_from_queue([ctx.op.claim.run_id])
+    if record.is_held_by(ctx.op.claim):
+        record.holder = None
 
 
-async def _first_in_line(ctx: Context, view: View, target: Obj) -> str | None:
-    await view.list(lease.where(ctx.op.namespace, ctx.op.uid))
-    ctx.lease = await lease.join(ctx.kube, ctx.op, target)
-    ahead = _ahead(LockRecord.on(ctx.lease), ctx.op)
-    return ahead and f"waiting for {ahead} to end"
+@activity("Release the lock while waiting for quota", needs_lock=False)
+async def give_up_lock(ctx: Context, _: Data) -> None:
+    await lease.update(ctx.kube, lease.where(ctx.op.namespace, ctx.op.uid), lambda record: _leave(record, ctx))
 
 
-async def _plan(ctx: Context, target: Obj) -> None:
-    op = ctx.op
-    if op.result.outcome == "waiting":  # it has taken the lock again, now that it has quota
-        return
-    op.plan, s = await make_plan(ctx.kube, target, op.request, op.result.started_at)
-    if op.action != "guard":
-        await rehearse(ctx.kube, s, op.plan)
-    op.note(*op.plan.notes)
-    if op.plan.stop:
-        op.record_saved(op.plan.unseen)
-        op.stopped.pods, op.stopped.gpus = len(s.pods), pods.gpus_held(s.pods)
-        op.stopped.grace = None if ctx.kind.runs_ray else min(map(pods.grace, s.pods), default=None)
-    if roll := op.plan.roll:
-        op.result.rolled = Rolled(effect=roll.effect, old_cluster=roll.old.name)
+class Outcome(Data):
+    result: Result
+    requester: Requester
+    uid: str | None = None
+    """The UID that the request named, if any."""
+    recovered: bool = False
 
 
-@step("Take over an orphaned operation", fenced=False)
-async def take_over(ctx: Context) -> None:
-    """The record in the Lease is what counts, not the one that was passed in."""
-    mine = ctx.op
+@activity("Record the outcome, and release the lock", needs_lock=False)
+async def release_lock(ctx: Context, order: Outcome) -> None:
+    op, result = ctx.op, order.result
+    fields = result.model_dump(include=set(Entry.model_fields))
+    entry = Entry(by=order.requester.by, workflow_id=op.claim.workflow_id, id=op.claim.id, **fields)
 
-    def take(ledger: LockRecord) -> None:
-        if not ledger.holder or ledger.holder.ticket.run_id not in (mine.taken_from, mine.ticket.run_id):
-            raise lease.Overtaken
-        ledger.holder.ticket = mine.ticket.model_copy(update={"renewed": now()})
-        ledger.holder.taken_from = mine.taken_from
-        ctx.op = ledger.holder
+    def record_outcome(record: LockRecord) -> None:
+        # A workflow that is reset after it has ended must not change what happened.
+        if record.is_held_by(op.claim) or all(past.id != entry.id for past in record.past):
+            record.forget(entry.id)
+            record.past.append(entry)
+            record.recovered |= {entry.id: result} if order.recovered else {}
+        for oldest in record.past[:-REMEMBERED]:
+            record.forget(oldest.id)
+        _leave(record, ctx)
 
-    if not await lease.update(ctx.kube, lease.where(mine.namespace, mine.uid), take):
-        raise lease.Overtaken
-
-
-@step("Learn how the operation was recovered", fenced=False)
-async def hear_outcome(ctx: Context) -> None:
-    op = ctx.op
-    op.result.outcome, op.result.summary = "failed", "its lock expired, and it was released"
-
-    async def recorded(view: View) -> str | None:
-        ledger = next(map(LockRecord.on, await view.list(lease.where(op.namespace, op.uid))), None)
-        for entry in (entry for entry in (ledger.past if ledger else []) if entry.id == op.id):
-            op.result = op.result.model_validate(dict(op.result) | entry.model_dump(include={"outcome", "summary"}))
-            op.result.finished_at = entry.finished_at
-        return "someone else is finishing it" if ledger and ledger.holder and ledger.holder.id == op.id else None
-
-    await ctx.until(recorded)
-
-
-@step("Release the lock while waiting for quota", fenced=False)
-async def step_aside(ctx: Context) -> None:
-    await lease.update(ctx.kube, lease.where(ctx.op.namespace, ctx.op.uid), lambda ledger: _leave(ledger, ctx.op))
-    ctx.op.phase = "queued"
-
-
-def _leave(ledger: LockRecord, op: Operation) -> None:
-    lease.drop(ledger, [op.ticket.run_id])
-    ledger.holder = None if lease.holds(ledger, op) else ledger.holder
-
-
-@step("Record the outcome, and release the lock", fenced=False)
-async def end(ctx: Context) -> None:
-    op, result = ctx.op, ctx.op.result
-    story = result.story() if result.lost_work or not result.summary else ""
-    result.finished_at, result.summary = now(), "; ".join(filter(None, [story, result.summary]))
-    entry = Entry(
-        by=op.request.by,
-        workflow_id=op.ticket.workflow_id,
-        id=op.id,
-        **result.model_dump(include=set(Entry.model_fields)),
-    )
-
-    def record(ledger: LockRecord) -> None:
-        _leave(ledger, op)
-        ledger.past = [*(past for past in ledger.past if past.id != op.id), entry][-REMEMBERED:]
-
-    try:
-        op.uid = op.uid or uid(await find(ctx.kube, result.target, op.namespace, op.request.uid))
-        await secrets.discard(ctx.kube, op.request)
-        level = "Warning" if result.outcome in ("failed", "refused", "forced") else "Normal"
+    with suppress(Refused):  # there is no object to record it on
+        op.uid = op.uid or uid(await find(ctx.kube, op.target, op.namespace, order.uid))
+        await secrets.discard(ctx.kube, op.namespace, order.requester.staged)
+        warning = result.outcome in ("failed", "refused", "forced")
         await asyncio.gather(
-            lease.update(ctx.kube, lease.where(op.namespace, op.uid), record),
-            announce(ctx, f"{op.action.title()}{result.outcome.title()}", result.summary, level),
+            lease.update(ctx.kube, lease.where(op.namespace, op.uid), record_outcome),
+            ctx.announce(f"{op.action.title()}{result.outcome.title()}", result.summary, warning=warning),
         )
-    except Refused:
-        pass  # there is no object to record it on
     metrics.count_outcome(result)
     log.info("%s %s: %s: %s", op.action, result.target, result.outcome, result.summary)
-
-
-async def announce(ctx: Context, reason: str, message: str, level: str = "Normal") -> None:
-    """Leaves a Kubernetes Event on the target. Its name makes a repeat harmless, and none is worth failing for."""
-    op, stamp = ctx.op, now().isoformat(timespec="seconds")
-    name = op.result.target.partition("/")[2]
-    version = RESOURCES[ctx.kind.name][0]
-    subject = {
-        "apiVersion": version,
-        "kind": ctx.kind.name,
-        "name": name,
-        "namespace": op.namespace,
-        "uid": op.uid,
-    }
-    event = {
-        "kind": "Event",
-        "metadata": {"name": f"changeover.{op.id}.{reason.lower()}", "namespace": op.namespace},
-        "involvedObject": subject,
-        "source": {"component": names.MANAGER},
-        "type": level,
-        "reason": reason,
-        "message": f"{message[:800]} (workflow {op.ticket.workflow_id[:200]})",
-        "firstTimestamp": stamp,
-        "lastTimestamp": stamp,
-        "count": 1,
-    }
-    with suppress(ApiError):
-        await ctx.kube.create(event)

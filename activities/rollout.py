@@ -1,162 +1,180 @@
-"""A rollout up to the switch: the change, the wait behind the gate, and the opening."""
+"""A rollout up to the switch: the change, the checks behind the gate, and the opening."""
 
-import asyncio
 from contextlib import suppress
 
-from changeover.activities.drain import remove_gate, start_agent
-from changeover.activities.lock import announce
-from changeover.activities.retire import observed
-from changeover.api.errors import Failed, Refused
-from changeover.execution.activity import Context, step
+from changeover.api.errors import Failed, Refused, Superseded
+from changeover.api.requests import AnyRequest
+from changeover.api.results import Data
+from changeover.execution.activity import activity
+from changeover.execution.context import Context
 from changeover.kinds import rayservice
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
-from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
 from changeover.lock import lease
+from changeover.lock.cleanups import ChangeSpec, GoBack, KeepOldSpec
+from changeover.lock.facts import GateOpened
 from changeover.objects import Obj
 from changeover.planner.planning import wanted_spec
 from changeover.plans import serve
-from changeover.records import LockRecord
+from changeover.records import ObjectRef, Roll
 from changeover.redaction import redact
-from changeover.serving.candidate import Candidate
+from changeover.serving import drain
+from changeover.serving.candidate import Candidate, remove_gate
 from changeover.serving.probes import Prober
-from changeover.serving.specs import Specs, Superseded, has_spec
+from changeover.serving.specs import Specs, await_observed, has_spec
 from changeover.stopping import teardown
-from changeover.words import some, span
+from changeover.words import some
 
 
-@step("Keep KubeRay from deleting the old cluster, and change the spec")
-async def change(ctx: Context) -> None:
-    op, roll = ctx.op, ctx.op.roll
-    if not roll.saved:
-        service = await ctx.target()
-        if roll.ours and service["metadata"]["generation"] != roll.generation:
-            raise Refused("someone changed its spec while the plan was made; ask again")
-        if roll.ours:
-            request = await secrets.unstage(ctx.kube, op.request)
-            after = await wanted_spec(ctx.kube, service, request, op.result.started_at)
-            await Specs(service["spec"], after).save(ctx, service)
-        roll.saved = True
-        await ctx.save()
+class SaveSpecs(Data):
+    roll: Roll
+    request: AnyRequest
+
+
+@activity("Keep the old spec and the new one in a Secret")
+async def save_specs(ctx: Context, order: SaveSpecs) -> None:
+    service = await ctx.target()
+    if service["metadata"]["generation"] != order.roll.generation:
+        raise Refused("someone changed its spec while the plan was made; ask again")
+    request = await secrets.unstage(ctx.kube, order.request)
+    after = await wanted_spec(ctx.kube, service, request, ctx.op.claim.started)
+    await Specs(service["spec"], after).save(ctx, service)
+
+
+@activity("Keep KubeRay from deleting the old cluster, and change the spec")
+async def change_spec(ctx: Context, order: ChangeSpec) -> None:
+    roll = order.roll
+    if (back := ctx.lock.holder.owed(GoBack)) and back.unforeseen:
+        await _fail_on_unforeseen_cluster(ctx, roll)
+    if roll.final:
+        ctx.lock.commit([order, KeepOldSpec()])
+    else:
+        ctx.lock.owe(GoBack(roll=roll, new=roll.pending))
+    await ctx.lock.save()
     if roll.effect == "new cluster":
         await teardown.detach(ctx, roll.old)
-    if roll.ours and not roll.unforeseen:
+    if roll.ours:
         specs = await Specs.load(ctx)
         first = specs.withheld if roll.effect == "new cluster" else specs.after
         await specs.apply(ctx, first, only_if=lambda service: has_spec(service, specs.before))
-    if roll.effect == "new cluster" and not roll.unforeseen:
-        await start_agent(ctx, roll.old)
+    if roll.effect == "new cluster":
+        await drain.start_agent_early(ctx, roll.old)
     else:
-        await _expect_no_new_cluster(ctx, await observed(ctx))
+        await _expect_no_new_cluster(ctx, roll, await await_observed(ctx))
 
 
-async def _expect_no_new_cluster(ctx: Context, service: Obj) -> None:
-    """A cluster that the plan did not foresee has no gate. It is taken back like any other, before it is ready."""
-    roll = ctx.op.roll
-    if rayservice.pending(service) and not roll.unforeseen:
+async def _expect_no_new_cluster(ctx: Context, roll: Roll, service: Obj) -> None:
+    if rayservice.pending(service):
         (await Specs.load(ctx)).check(service)
-        roll.effect, roll.final, roll.unforeseen = "new cluster", False, True
-        await ctx.save()
-    if roll.unforeseen:
-        await teardown.detach(ctx, roll.old)
-        raise Failed(
-            f"KubeRay began a new cluster for a change that should need none, so {roll.old.name} was not made from "
-            "the present rayClusterConfig; change that in the same rollout"
-        )
+        await _fail_on_unforeseen_cluster(ctx, roll)
     if rayservice.active(service) not in ("", roll.old.name):
-        roll.final = True  # the old cluster was not detached, so there is nothing to go back to
-        await ctx.save()
+        ctx.lock.commit([])  # the old cluster was not detached, so there is nothing to go back to
+        await ctx.lock.save()
         raise Failed(f"KubeRay made {rayservice.active(service)} unforeseen, and has switched to it unchecked")
 
 
-@step("Wait until the new cluster is ready, warm and probed", waits=True)
-async def await_ready(ctx: Context) -> None:
-    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
+async def _fail_on_unforeseen_cluster(ctx: Context, roll: Roll) -> None:
+    """A cluster that the plan did not foresee has no gate. It is taken back like any other, before it is ready."""
+    as_it_is = roll.model_copy(update={"effect": "new cluster", "final": False})
+    ctx.lock.uncommit([GoBack(roll=as_it_is, unforeseen=True)])
+    await ctx.lock.save()
+    await teardown.detach(ctx, roll.old)
+    raise Failed(
+        f"KubeRay began a new cluster for a change that should need none, so {roll.old.name} was not made from "
+        "the present rayClusterConfig; change that in the same rollout"
+    )
+
+
+class Release(Data):
+    """The version that is being rolled out."""
+
+    roll: Roll
+    cluster: ObjectRef | None = None
+    """Its cluster, once that is known. For a change in place there is none."""
+    endpoints: int = 1
+    """How many ready endpoints it must have."""
+
+
+@activity("Wait until the new cluster is ready, warm and probed")
+async def await_ready(ctx: Context, release: Release) -> Release:
+    candidate, prober = await Candidate.load(ctx, release.roll, release.cluster), await Prober.load(ctx, release.roll)
 
     async def passed(view: View) -> str | None:
         return await candidate.behind_gate(view) or await prober.check(candidate.serving)
 
-    try:
-        # The guard's gate is a race with KubeRay's next pass, 2 s after its first.
-        if not roll.rejected and (waiting := await ctx.until(passed, ctx.left(roll.ready_timeout), poll=0.25)):
-            raise Failed(f"the new cluster was not ready in {span(roll.ready_timeout)}: {waiting}")
-    except Failed as error:
-        if roll.ours or isinstance(error, Superseded):
-            raise
-        roll.rejected, roll.generation = True, (await ctx.target())["metadata"]["generation"]
-        ctx.op.result.summary = str(error)
-    await ctx.save()
-    if roll.rejected:
-        await _keep_shut(ctx, candidate, ctx.op.result.summary)
+    await ctx.until(passed, poll=0.25)  # the guard's gate is a race with KubeRay's next pass, 2 s after its first
+    return Release(roll=release.roll, cluster=candidate.cluster, endpoints=candidate.endpoints)
 
 
-async def _keep_shut(ctx: Context, candidate: Candidate, why: str) -> None:
-    """The guard may not edit the spec, so a rejected cluster waits behind the gate until someone does."""
-    advice = f"{why}. The gate stays shut, and {ctx.op.roll.old.name} serves on: revert the change to its spec"
-    await announce(ctx, "GuardRejected", advice, "Warning")
+@activity("Wait for `changeover promote`")
+async def check_gate(ctx: Context, release: Release) -> None:
+    """Fails if the rollout is no longer the one that we began, and otherwise keeps the new cluster warm."""
+    async with View(ctx.kube) as view:
+        await (await Candidate.load(ctx, release.roll, release.cluster)).behind_gate(view)
 
-    async def reverted(view: View) -> str | None:
+
+class Rejection(Data):
+    roll: Roll
+    why: str
+
+
+@activity("Keep the gate shut until someone reverts the change")
+async def keep_gate_shut(ctx: Context, rejection: Rejection) -> str:
+    """Returns what ended the wait. It cannot sleep: a restarted KubeRay takes the gate off, and switches 2 s later."""
+    back = ctx.lock.owe(GoBack(roll=rejection.roll))
+    if not back.rejected:
+        back.rejected, back.roll.generation = True, (await ctx.target())["metadata"]["generation"]
+        await ctx.lock.save()
+    candidate = await Candidate.load(ctx, back.roll)
+    advice = f"{rejection.why}. The gate stays shut, and {back.roll.old.name} serves on: revert the change to its spec"
+    await ctx.announce("GuardRejected", advice, warning=True)
+
+    async def reverted(view: View) -> str:
         with suppress(Failed):
             await candidate.behind_gate(view)
         s = await candidate.look(view)
-        if ctx.op.roll.new and rayservice.active(s.target) == ctx.op.roll.new.name:
+        if candidate.cluster and rayservice.active(s.target) == candidate.cluster.name:
             raise Superseded("KubeRay switched to it nevertheless")
-        if s.target["metadata"]["generation"] != ctx.op.roll.generation:
+        if s.target["metadata"]["generation"] != back.roll.generation:
             raise Superseded("its spec has been changed again")
-        for found in await view.list(lease.where(ctx.op.namespace, ctx.op.uid)):
-            if LockRecord.on(found).queue:  # the gate stays shut, and the guard comes back after that operation
-                raise Superseded("another operation asked for the lock")
+        if await lease.is_wanted(view, ctx.op.namespace, ctx.op.uid):  # the guard comes back after that operation
+            raise Superseded("another operation asked for the lock")
         return advice
 
     try:
-        await ctx.until(reverted, poll=0.5)  # a restarted KubeRay takes the gate off, and would switch 2 s later
+        return str(await ctx.until(reverted, poll=0.5))
     except Superseded as then:
-        raise Failed(f"{why}; the gate was kept shut until {then}") from None
+        return str(then)
 
 
-@step("Wait for `changeover promote`", waits=True)
-async def pause(ctx: Context) -> None:
-    """Keeps the lock and the warm-up going. The workflow ends this step when the signal comes."""
-    candidate, timeout = await Candidate.load(ctx), getattr(ctx.op.request, "pause_timeout", 0)
-
-    async def never(view: View) -> str:
-        await candidate.behind_gate(view)
-        return f"paused: `changeover promote` or `abort` within {span(round(ctx.left(timeout)))}"
-
-    await ctx.until(never, ctx.left(timeout), poll=2)
-    raise Failed(f"nobody promoted it within {span(timeout)}")
-
-
-@step("Open the gate")
-async def switch(ctx: Context) -> None:
-    op, roll = ctx.op, ctx.op.roll
-    assert roll.new and op.result.rolled
-    service = await ctx.target()
-    if not roll.opened:
-        op.result.rolled.new_cluster = roll.new.name
-        op.result.rolled.gate_held = rayservice.active(service) != roll.new.name
-        if not op.result.rolled.gate_held:
-            op.note("KubeRay switched before the gate was shut, so the new cluster got traffic unchecked")
-        roll.opened, roll.leaving = True, roll.old
-        await ctx.save()
+@activity("Open the gate")
+async def open_gate(ctx: Context, release: Release) -> GateOpened:
+    roll, new, service = release.roll, release.cluster, await ctx.target()
+    assert new
+    if not (opened := ctx.lock.holder.fact(GateOpened)):
+        opened = GateOpened(new_cluster=new.name, gate_held=rayservice.active(service) != new.name)
+        ctx.lock.owe(GoBack(roll=roll, new=new)).gate_opened = True
+        await ctx.lock.save(opened)
+    if not opened.gate_held:
+        ctx.note("KubeRay switched before the gate was shut, so the new cluster got traffic unchecked")
     await teardown.detach(ctx, roll.old)  # again: an in-place update by KubeRay puts labels back
     if roll.ours:
         specs = await Specs.load(ctx)
         await specs.apply(ctx, specs.after)
     else:
-        await remove_gate(ctx, service)
+        await remove_gate(ctx, new, service)
+    return opened
 
 
-@step("Wait until the applications run the new configuration", waits=True)
-async def await_deployed(ctx: Context) -> None:
-    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
-    sent = False
+@activity("Wait until the applications run the new configuration")
+async def await_deployed(ctx: Context, roll: Roll) -> None:
+    candidate, prober, sent = await Candidate.load(ctx, roll), await Prober.load(ctx, roll), False
 
     async def running(view: View) -> str | None:
         nonlocal sent
         s = await candidate.look(view)
-        await _expect_no_new_cluster(ctx, s.target)
+        await _expect_no_new_cluster(ctx, roll, s.target)
         try:
             status = await candidate.status(s, roll.old)
             if not sent:  # KubeRay sends it too, but only our own call tells us when, and whether Ray took it
@@ -167,16 +185,16 @@ async def await_deployed(ctx: Context) -> None:
             return f"cannot ask Ray: {error}"
         return candidate.unready(s, roll.old, status) or await prober.check(candidate.serving)
 
-    if waiting := await ctx.until(running, ctx.left(roll.ready_timeout), poll=0.25):
-        raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}")
+    await ctx.until(running, poll=0.25)
 
 
-@step("Bake: keep the old cluster warm, and keep probing", waits=True)
-async def bake(ctx: Context) -> None:
-    roll, candidate, prober = ctx.op.roll, await Candidate.load(ctx), await Prober.load(ctx)
-    seconds, cluster = getattr(ctx.op.request, "bake", 0), roll.new or roll.old
+@activity("Bake: keep the old cluster warm, and keep probing")
+async def check_health(ctx: Context, release: Release) -> None:
+    """Returns at once if all is well. Otherwise it looks again, and fails if the trouble lasts."""
+    roll, cluster = release.roll, release.cluster or release.roll.old
+    candidate, prober = await Candidate.load(ctx, roll, release.cluster), await Prober.load(ctx, roll)
 
-    async def healthy(view: View) -> str:
+    async def healthy(view: View) -> str | None:
         s = await candidate.look(view)
         try:
             status = await candidate.status(s, cluster)
@@ -184,15 +202,6 @@ async def bake(ctx: Context) -> None:
             trouble = redact(some(serve.in_status(status, "UNHEALTHY")), s.target)
         except ApiError as error:
             trouble = str(error)
-        failing = await prober.check(candidate.serving, trouble)
-        await asyncio.sleep(max(0, min(1, ctx.left(seconds))))
-        return failing or f"baking: {span(round(ctx.left(seconds)))} left"
+        return await prober.check(candidate.serving, trouble)
 
-    await ctx.until(healthy, ctx.left(seconds), poll=0)
-
-
-@step("Keep the old spec for `changeover undo`")
-async def remember(ctx: Context) -> None:
-    if ctx.op.roll.ours:
-        with suppress(Gone, Superseded):
-            await (await Specs.load(ctx)).remember(ctx)
+    await ctx.until(healthy, poll=0)

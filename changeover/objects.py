@@ -143,5 +143,6 @@ def now() -> datetime:
     return datetime.now(UTC)
 
 
-def age(timestamp: str) -> float:
-    return (now() - datetime.fromisoformat(timestamp)).total_seconds()
+def age(timestamp: str, at: datetime) -> float:
+    """`at` must be by the clock that wrote the timestamp."""
+    return max(0, (at - datetime.fromisoformat(timestamp)).total_seconds())

@@ -1,30 +1,24 @@
-"""What we write down, on Kubernetes objects and in workflow histories.
+"""Plans, and the record that a suspend leaves. Both are written down, on Kubernetes objects and in histories.
 
 Records outlive releases. Add only fields that have defaults, and raise `version` for anything else.
 """
 
-from datetime import datetime, timedelta
-from functools import cached_property
+from datetime import datetime
 from typing import Any, Literal, Self
 
-from pydantic import ConfigDict, ValidationError
+from pydantic import ConfigDict, SerializerFunctionWrapHandler, ValidationError, model_serializer
 
 from changeover import names
 from changeover.api import requests
 from changeover.api.errors import Refused
-from changeover.api.results import Data, Result, Saved, Stopped
-from changeover.objects import Obj, Patch, Query, annotation, name, now, uid
-
-EXPIRY = timedelta(seconds=60)
-RENEW = timedelta(seconds=15)
+from changeover.api.results import Data, Saved
+from changeover.objects import Obj, Patch, annotation, name, uid
 
 
 class Stored(Data):
     """A record that is kept in an annotation."""
 
     model_config = ConfigDict(hide_input_in_errors=True)
-
-    version: Literal[1]
 
     @classmethod
     def read(cls, obj: Obj, key: str) -> Self | None:
@@ -36,6 +30,14 @@ class Stored(Data):
 
     def text(self) -> str:
         return self.model_dump_json(exclude_defaults=True)
+
+
+class Tagged(Data):
+    """One of several kinds that are stored in one list. Its field `kind` is written even though it is a default."""
+
+    @model_serializer(mode="wrap")
+    def _with_kind(self, dump: SerializerFunctionWrapHandler) -> Obj:
+        return {"kind": self.__dict__["kind"], **dump(self)}
 
 
 class ObjectRef(Data):
@@ -53,6 +55,7 @@ class ObjectRef(Data):
 class SuspendRecord(Stored):
     """Left on a target by suspend, for resume."""
 
+    version: Literal[1]
     restore: dict[str, bool | None] = {}
     """Fields of the spec that suspend changed, with their values before."""
     jobset: str | None = None
@@ -108,6 +111,7 @@ class Stop(Data):
     """Whether there are drivers' logs to keep."""
     timeout: float = 0
     deadline: datetime | None = None
+    """When the time to save ends, by the API server's clock."""
 
 
 class Roll(Data):
@@ -118,28 +122,17 @@ class Roll(Data):
     ours: bool = True
     """Whether we make the change, or only guard someone else's."""
     generation: int = 0
-    """The RayService's, when the plan was made, or when the guard rejected its new cluster."""
+    """The RayService's, when the plan was made."""
     final: bool = False
     """Nothing can fail after the change, and taking it back would need a new cluster."""
     checks: requests.Checks
     ready_timeout: float = 3600
     linger: float = 0
     """The least time for which a cluster is kept after losing its traffic."""
-    saved: bool = False
-    new: ObjectRef | None = None
-    enough: int = 1
-    """How many ready endpoints the new cluster must have."""
-    opened: bool = False
-    rejected: bool = False
-    unforeseen: bool = False
-    """KubeRay began a new cluster where the plan expected none."""
-    reverted_at: datetime | None = None
-    """When the old spec was put back. It is unset in the end if the old applications do not run."""
-    back: bool = False
-    leaving: ObjectRef | None = None
-    """The cluster that is losing its traffic: the old one, or the new one on the way back."""
-    left_at: datetime | None = None
-    deadline: datetime | None = None
+    pending: ObjectRef | None = None
+    """The cluster that KubeRay has begun already, for someone else's change."""
+    staged: str | None = None
+    """The Secret that holds the probe's body and headers."""
 
 
 class Revival(Data):
@@ -163,7 +156,23 @@ class Revival(Data):
         return Patch(target, body) if body else None
 
 
+class Start(Data):
+    """How a new run is to be started."""
+
+    ours: bool = True
+    """Whether we unsuspend it, or only guard someone else's resume."""
+    after_stop: bool = False
+    """Whether this operation ended the last run."""
+    revive: Revival | None = None
+    adopt: dict[str, str] | None = None
+    """The runtime's images, if a TrainJob is to adopt them."""
+    timeout: float = 3600
+    """How long the last run's pods have to go, and the new run's to start."""
+
+
 class Plan(Data):
+    """It has a `roll`, or any of `stop` and `start`, unless it is `idle`."""
+
     idle: str | None = None
     """Why there is nothing to do."""
     steps: list[str] = []
@@ -171,137 +180,5 @@ class Plan(Data):
     stop: Stop | None = None
     unseen: list[Saved] = []
     """Work that will get no notice, and so may be lost."""
-    start: bool = False
-    adopt: dict[str, str] | None = None
-    """The runtime's images, if a TrainJob is to adopt them."""
-    replaced: list[ObjectRef] | None = None
-    """What adopting deletes."""
-    digests: dict[str, str] = {}
-    """The bytes that each image pulled before the suspend."""
-    needs_quota: bool = False
-    suspended_at: tuple[str, int] | None = None
-    """The UID and generation of the target, or of its Workload, as we were about to unsuspend it."""
-    revive: Revival | None = None
-    rerun: list[ObjectRef] = []
-    """The Jobs to replace, so that their finished indexes run again."""
+    start: Start | None = None
     roll: Roll | None = None
-
-
-class Claim(Data):
-    """A workflow's claim to an object's lock."""
-
-    workflow_id: str
-    run_id: str
-    started: datetime
-    renewed: datetime | None = None
-
-    @property
-    def expired(self) -> bool:
-        return not self.renewed or now() - self.renewed > EXPIRY
-
-
-class Operation(Data):
-    """The whole state of one operation. Each step takes it, and returns it further along."""
-
-    id: str
-    action: str
-    input: dict[str, Any]
-    ticket: Claim
-    result: Result
-    uid: str = ""
-    plan: Plan = Plan()
-    phase: Literal["queued", "planned", "committing", "committed", "freed", "starting"] = "queued"
-    revision: int = 0
-    """How often it has been saved. A retried step prefers the Lease's copy if that is newer."""
-    settle: float = 0
-    """How long to leave for earlier requests to join the queue."""
-    must_finish: bool = False
-    taken_from: str | None = None
-    """The run whose lock this one took over, to finish or undo its work."""
-
-    @cached_property
-    def request(self) -> requests.ObjectRequest:
-        return requests.REQUESTS[self.action].parse(self.input)
-
-    @property
-    def namespace(self) -> str:
-        return self.result.namespace
-
-    @property
-    def committed(self) -> bool:
-        """Whether recovery must finish it, rather than undo it."""
-        if self.plan.roll:
-            irreversible = self.plan.stop or (self.plan.roll.final and self.plan.roll.saved)
-            return bool(irreversible) and not self.plan.roll.back
-        # The guard acts on what someone else has already committed to.
-        begun = self.phase != "planned" or self.action == "guard" or self.plan.replaced is not None
-        return begun and not self.plan.idle
-
-    @property
-    def stop(self) -> Stop:
-        assert self.plan.stop
-        return self.plan.stop
-
-    @property
-    def roll(self) -> Roll:
-        assert self.plan.roll
-        return self.plan.roll
-
-    @property
-    def stopped(self) -> Stopped:
-        self.result.stopped = self.result.stopped or Stopped()
-        return self.result.stopped
-
-    def record_saved(self, saved: list[Saved]) -> None:
-        self.stopped.saved = saved
-        if self.result.lost_work:
-            self.result.outcome = "forced"
-
-    def query(self, pin: ObjectRef) -> Query:
-        return Query(pin.kind, self.namespace, pin.name)
-
-    def note(self, *notes: str) -> None:
-        self.result.notes = list(dict.fromkeys([*self.result.notes, *notes]))
-
-
-class Entry(Data):
-    """A past operation, for `changeover history`."""
-
-    operation: str
-    by: str | None = None
-    started_at: datetime
-    finished_at: datetime
-    outcome: str
-    summary: str
-    workflow_id: str
-    id: str
-
-
-class Wait(Data):
-    """What the step of a lock's holder waits for."""
-
-    step: str
-    reason: str
-    cause: Literal["wait", "fault", "denial"]
-    """A fault may pass by itself. A denial will not."""
-    since: datetime
-    """When it was first written with this reason or, if it is failing, with any."""
-    seen: datetime
-
-
-class LockRecord(Stored):
-    """The contents of an object's Lease."""
-
-    target: str
-    owner: dict[str, str]
-    queue: list[Claim] = []
-    holder: Operation | None = None
-    waiting: Wait | None = None
-    past: list[Entry] = []
-
-    @classmethod
-    def on(cls, lease: Obj) -> Self:
-        record = cls.read(lease, names.LOCK_RECORD)
-        if not record:
-            raise Refused(f"lease/{name(lease)} has lost its {names.LOCK_RECORD} annotation; delete it")
-        return record

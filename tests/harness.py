@@ -26,9 +26,9 @@ from changeover.local import load
 from changeover.local.samples import Samples
 from changeover.local.standins import DOWN
 from changeover.lock import lease
+from changeover.lock.record import EXPIRY
 from changeover.objects import Query, deleting, finalizers, label, query, ref, uid
 from changeover.ray.dashboard import Ray
-from changeover.records import EXPIRY
 from tests import worker
 
 BIN = Path(sys.executable).parent
@@ -106,9 +106,12 @@ class Env:
 
     # The worker
 
-    def start_worker(self, guard_cap=60):
+    def start_worker(self, guard_cap=60, skew=0):
+        """`skew` is how many seconds its clock is fast."""
         self.kill_worker()
-        self.worker = worker.start(self.folder, str(self.folder / "worker"), self.servers.temporal, self.ns, guard_cap)
+        self.worker = worker.start(
+            self.folder, str(self.folder / "worker"), self.servers.temporal, self.ns, guard_cap, skew
+        )
 
     def kill_worker(self):
         if self.worker:
@@ -137,7 +140,7 @@ class Env:
         """Ages the Lease, as a minute with no worker would."""
 
         def age(record):
-            record.holder.ticket.renewed -= EXPIRY
+            record.holder.claim.renewed -= 2 * EXPIRY
 
         await lease.update(self.kube, lease.where(self.ns, uid(await self.get(target))), age)
 
@@ -305,7 +308,7 @@ class Env:
 
     async def holds(self):
         """Everything of ours that keeps someone else's object from moving."""
-        found = [f"turn {obj['spec'].get('holderIdentity')}" for obj in await self.all("Lease", lease.BUSY)]
+        found = [f"lock of {obj['spec'].get('holderIdentity')}" for obj in await self.all("Lease", lease.BUSY)]
         for obj in (*await self.all("RayCluster"), *await self.all("Job")):
             hidden = label(obj, "ray.io/originated-from-crd") and not label(obj, ray.ORIGIN)
             if names.HOLD in finalizers(obj) or label(obj, names.HOLD) or hidden:

@@ -13,8 +13,8 @@ from changeover.embedded import programs
 from changeover.kube import kubeconfig
 from changeover.kube.client import ApiError, Kube
 from changeover.lock import lease
+from changeover.lock.record import EXPIRY, Claim, Holder
 from changeover.objects import finalizers, label, name, now, uid
-from changeover.records import EXPIRY, Claim, Operation
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
 from tests.harness import eventually
@@ -45,22 +45,13 @@ async def serving(env, *namespaces):
 async def add_orphan(env, target):
     """Leaves the lock as an operation does whose worker died long ago, before it had changed anything."""
     obj, long_ago = await env.get(target), now() - 2 * EXPIRY
-    op = Operation(
-        id=uid(obj),
-        uid=uid(obj),
-        action="suspend",
-        phase="planned",
-        input={"target": target, "namespace": env.ns},
-        ticket=Claim(workflow_id="lost", run_id=uid(obj), started=long_ago),
-        result={"operation": "suspend", "target": target, "namespace": env.ns, "started_at": long_ago},
-    )
-    await lease.join(env.kube, op, obj)
-    op.ticket.renewed = long_ago
+    claim = Claim(id=uid(obj), workflow_id="lost", run_id=uid(obj), started=long_ago, renewed=long_ago)
+    result = {"operation": "suspend", "target": target, "namespace": env.ns, "started_at": long_ago}
 
     def take(record):
-        record.queue, record.holder = [], op
+        record.holder = Holder(claim=claim, result=result, agent_id=claim.id)
 
-    await lease.update(env.kube, lease.where(env.ns, op.uid), take)
+    await lease.update_or_create(env.kube, obj, take)
 
 
 async def add_guarded_job(env, name):

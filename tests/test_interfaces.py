@@ -85,6 +85,7 @@ async def test_a_worker_refuses_a_request_that_was_meant_for_another_cluster(env
     assert not is_suspended(await env.get(target))
 
 
+@pytest.mark.xdist_group("my-team")  # the example's task queue
 async def test_the_example_calls_our_workflows_as_children_on_a_teams_own_worker(env):
     target = await env.add_kind("jobset")
     env.kill_worker()

@@ -14,14 +14,20 @@ from temporalio.client import WorkflowHistory
 from temporalio.worker import Replayer
 
 from changeover import Refused, names
-from changeover.execution.activity import STEPS
+from changeover.api.results import Result
+from changeover.execution.activity import ACTIVITIES
+from changeover.lock import lease
+from changeover.lock.record import LockRecord
 from changeover.objects import walk as objects_in
-from changeover.records import LockRecord, Operation, SuspendRecord
+from changeover.records import SuspendRecord
+from changeover.worker.input_check import InputCheck
 from changeover.worker.plugin import WORKFLOWS
+from changeover.worker.upgrade import OLD_OPERATION, OLD_RECOVERY
 from tests.faults.paths import PATHS, walk
 from tests.harness import eventually
 
 FOLDER = Path(__file__).with_name("histories")
+INPUTS = {activity.name: activity.input_type for activity in ACTIVITIES}
 RECORDED = sorted(FOLDER.glob("*/*.json.gz"))
 
 
@@ -53,25 +59,81 @@ async def test_record(env, path):
 
 
 def test_every_path_has_been_recorded():
-    assert {path.replace(" ", "-") for path in PATHS} <= {file.name.removesuffix(".json.gz") for file in RECORDED}
+    assert {path.replace(" ", "-") for path in PATHS} <= {
+        file.name.removesuffix(".json.gz") for file in RECORDED if file.parent.name != "0.1.0"
+    }
 
 
 @pytest.mark.parametrize("file", RECORDED, ids=lambda file: f"{file.parent.name}/{file.name}")
 async def test_a_released_history_replays_and_its_records_load_whole(file):
-    recorded, replayer = load(file), Replayer(workflows=WORKFLOWS)
+    recorded, replayer = load(file), Replayer(workflows=WORKFLOWS, interceptors=[InputCheck()])
     for name, events in recorded["histories"].items():
         history = WorkflowHistory.from_json(name, events)
+        steps = list(scheduled(history))
+        if steps and steps[0][0] in (OLD_OPERATION, OLD_RECOVERY):
+            continue  # it is taken over from its lock instead
         await replayer.replay_workflow(history)
-        # A step that the previous worker scheduled is run by the new one, with this input.
-        for scheduled in (event.activity_task_scheduled_event_attributes for event in history.events):
-            for value in (json.loads(payload.data) for payload in scheduled.input.payloads):
-                if "ticket" in value:
-                    assert scheduled.activity_type.name in {step.name for step in STEPS}
-                    assert Operation.model_validate(value).model_dump(mode="json", exclude_defaults=True) == value
+        # An activity that the previous worker scheduled is run by the new one, with this input.
+        for activity, (_, order) in (step for step in steps if len(step[1]) == 2):
+            assert INPUTS[activity].model_validate(order).json_value() == order
     for annotations in recorded["records"]:
-        for key, model in ((names.LOCK_RECORD, LockRecord), (names.SUSPENDED, SuspendRecord)):
-            if record := model.read({"metadata": {"annotations": annotations}}, key):
-                assert json.loads(record.text()) == json.loads(annotations[key])
+        obj = {"metadata": {"annotations": annotations}}
+        if names.LOCK_RECORD in annotations:
+            assert json.loads(lease.record_on(obj).text()) == json.loads(annotations[names.LOCK_RECORD]) | {
+                "version": 2
+            }
+        if record := SuspendRecord.on(obj):
+            assert json.loads(record.text()) == json.loads(annotations[names.SUSPENDED])
+
+
+def scheduled(history):
+    for attributes in (event.activity_task_scheduled_event_attributes for event in history.events):
+        if name := attributes.activity_type.name:
+            yield name, [json.loads(payload.data) for payload in attributes.input.payloads]
+
+
+def first_release_locks(file):
+    """For each step of a recorded operation, the lock as that release would have left it, migrated."""
+    for name, events in load(file)["histories"].items():
+        for step, (op, *_) in scheduled(WorkflowHistory.from_json(name, events)):
+            if op.get("phase"):
+                old = {"version": 1, "target": op["result"]["target"], "owner": {}, "holder": op}
+                text = json.dumps(old, separators=(",", ":"))
+                yield (
+                    step.removeprefix("changeover."),
+                    op,
+                    lease.record_on({"metadata": {"annotations": {names.LOCK_RECORD: text}}}),
+                )
+
+
+@pytest.mark.parametrize("file", sorted(FOLDER.glob("0.1.0/*")), ids=lambda file: file.name)
+def test_every_step_of_the_first_release_migrates(file):
+    locks = list(first_release_locks(file))
+    assert locks
+    for _, op, record in locks:
+        assert record.holder.claim.id == op["id"] and record.holder.result == Result.model_validate(op["result"])
+        assert LockRecord.model_validate_json(record.text()) == record
+
+
+@pytest.mark.parametrize(
+    ("path", "step", "phase", "owed"),
+    [
+        ("suspend-rayjob", "commit", "preparing", ["stand down"]),
+        ("suspend-rayjob", "checkpoint", "committed", ["request suspension", "save work", "delete pods"]),
+        ("restart-jobset", "start", "committed", ["delete pods", "await last run", "unsuspend"]),
+        ("restart-jobset", "await_running", "committed", ["unsuspend"]),
+        ("adopt", "start", "committed", ["adopt runtime", "unsuspend"]),
+        ("guard-rayjob", "commit", "committed", ["request suspension", "save work", "delete pods"]),
+        ("rollout", "change", "preparing", []),
+        ("rollout", "drain", "preparing", ["go back"]),
+        ("rollout", "tear_down", "committed", ["delete pods", "keep old spec"]),
+        ("abort-after-the-switch", "drain", "undoing", ["go back"]),
+        ("abort-after-the-switch", "tear_down", "undoing", ["delete pods"]),
+    ],
+)
+def test_an_operation_of_the_first_release_owes_what_it_had_yet_to_do(path, step, phase, owed):
+    *_, holder = (r.holder for at, _, r in first_release_locks(FOLDER / f"0.1.0/{path}.json.gz") if at == step)
+    assert (holder.phase, [cleanup.kind for cleanup in holder.cleanups]) == (phase, owed)
 
 
 def test_a_record_from_a_newer_release_is_refused_not_misread():

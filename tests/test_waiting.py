@@ -8,8 +8,8 @@ import pytest
 from changeover import Resume, Suspend
 from changeover.lock import lease
 from changeover.lock.findings import lock_findings
+from changeover.lock.record import RENEW
 from changeover.objects import name, uid
-from changeover.records import RENEW
 from tests.harness import eventually
 from tests.worker import Fault
 
@@ -30,7 +30,7 @@ async def lock_mentions(env, words):
 
 async def test_a_denied_write_is_a_finding_until_it_is_allowed(env):
     target = await env.add_kind("raycluster")
-    env.arm(Fault("tear_down: DELETE pods", "403", times=1000))
+    env.arm(Fault("delete_pods: DELETE pods", "403", times=1000))
     handle = await env.start(Suspend, target, checkpoint=False)
     await lock_mentions(env, "injected HTTP 403")
 
@@ -39,7 +39,7 @@ async def test_a_denied_write_is_a_finding_until_it_is_allowed(env):
     assert "injected HTTP 403" in status.out
     assert doctor.status == 1 and "injected HTTP 403" in doctor.out and "Nothing is stuck" not in doctor.out
     writes = [write["write"] for write in env.writes()]
-    assert writes.count("tear_down: PATCH leases") < writes.count("tear_down: DELETE pods")
+    assert writes.count("delete_pods: PATCH leases") < writes.count("delete_pods: DELETE pods")
     env.arm()
     await handle.result()
     assert "injected" not in str(await env.all("Lease"))
@@ -55,7 +55,7 @@ async def test_a_wait_for_a_pod_or_the_lock_is_shown_and_is_a_finding_only_once_
     where = lease.where(env.ns, uid(await env.get(target)))
 
     def make_renewal_due(record):
-        record.holder.ticket.renewed -= RENEW
+        record.holder.claim.renewed -= RENEW
 
     await lease.update(env.kube, where, make_renewal_due)
     await lock_mentions(env, "example.com/keep")
@@ -67,14 +67,14 @@ async def test_a_wait_for_a_pod_or_the_lock_is_shown_and_is_a_finding_only_once_
 
     def age(record):
         record.waiting.since -= timedelta(hours=1)
-        record.queue[0].started -= timedelta(hours=1)
+        record.queue[0].joined -= timedelta(hours=1)
 
     short = await lease.read(env.kube, env.ns, uid(await env.get(target)))
     await lease.update(env.kube, where, age)
     long = await lease.read(env.kube, env.ns, uid(await env.get(target)))
 
-    assert lock_findings(env.ns, short) == []
-    on_pod, on_lock = lock_findings(env.ns, long)
+    assert lock_findings(env.ns, short, env.kube.now()) == []
+    on_pod, on_lock = lock_findings(env.ns, long, env.kube.now())
     assert "example.com/keep" in on_pod.problem and resume.id in on_lock.problem
     await env.patch(pod, {"metadata": {"finalizers": None}})
     assert (await suspend.result()).outcome == "done"

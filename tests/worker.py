@@ -10,10 +10,12 @@ import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
+from datetime import datetime, timedelta
 
 from temporalio import activity
 from temporalio.client import Client
 
+from changeover import objects
 from changeover.kube import kubeconfig
 from changeover.kube.client import ApiError, Kube
 from changeover.worker import process
@@ -79,10 +81,20 @@ def _inject(folder):
     Kube.write = write
 
 
-def _main(folder, files, address, namespace, guard_cap):
+def _skew_clock(seconds):
+    class Skewed(datetime):
+        @classmethod
+        def now(cls, zone=None):
+            return datetime.now(zone) + timedelta(seconds=seconds)
+
+    objects.datetime = Skewed
+
+
+def _main(folder, files, address, namespace, guard_cap, skew):
     sys.stderr = (folder / "worker.log").open("a", buffering=1)
     process.log_as_json()
     _inject(folder)
+    _skew_clock(skew)
 
     async def serve():
         plugin = ChangeoverPlugin(namespaces=[namespace], guard_cap=guard_cap, cluster=kubeconfig.require(files=files))
@@ -91,7 +103,7 @@ def _main(folder, files, address, namespace, guard_cap):
     asyncio.run(serve())
 
 
-def start(folder, files, address, namespace, guard_cap=60):
-    worker = FORKS.Process(target=_main, args=(folder, files, address, namespace, guard_cap), daemon=True)
+def start(folder, files, address, namespace, guard_cap=60, skew=0):
+    worker = FORKS.Process(target=_main, args=(folder, files, address, namespace, guard_cap, skew), daemon=True)
     worker.start()
     return worker

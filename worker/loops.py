@@ -10,6 +10,15 @@ from changeover.kube.client import Kube
 from changeover.worker.guard_loop import GuardLoop
 from changeover.worker.loop import Loop
 from changeover.worker.recovery_loop import RecoveryLoop
+from changeover.worker.upgrade import take_over_old_runs
+
+
+async def _take_over_when(old_format_seen: asyncio.Event, worker: Worker) -> None:
+    """A worker of the earlier release may still have been running when this one started."""
+    while await old_format_seen.wait():
+        await take_over_old_runs(worker)
+        await asyncio.sleep(10)
+        old_format_seen.clear()
 
 
 class Loops:
@@ -29,10 +38,12 @@ class Loops:
 
     async def run(self, worker: Worker) -> None:
         self._recovery, self._guard = {}, {}
+        old_format_seen = asyncio.Event()
         async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(_take_over_when(old_format_seen, worker))
             while True:  # the embedded worker gains namespaces as it is used
                 for scope in set(self._scopes()) - self._recovery.keys():
-                    self._recovery[scope] = RecoveryLoop(self._kube, worker, scope)
+                    self._recovery[scope] = RecoveryLoop(self._kube, worker, scope, old_format_seen.set)
                     tasks.create_task(self._recovery[scope].run())
                     if self._guard_cap is not None:
                         self._guard[scope] = GuardLoop(self._kube, worker, scope, self._guard_cap)

@@ -8,8 +8,10 @@ from temporalio.worker import Worker
 
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
-from changeover.worker.activities import activities
+from changeover.worker.activities import Activities
+from changeover.worker.input_check import InputCheck
 from changeover.worker.loops import Loops
+from changeover.worker.upgrade import take_over_old_runs
 from changeover.workflows import fleet, guard, recover, restart, resume, rollout, scheduled, suspend
 
 WORKFLOWS = [
@@ -41,7 +43,8 @@ class ChangeoverPlugin(SimplePlugin):
     ) -> None:
         self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
         self.loops = Loops(self.kube, self.scopes, guard_cap)
-        super().__init__("changeover", workflows=WORKFLOWS, activities=activities(self.kube))
+        activities = Activities(self.kube).all()
+        super().__init__("changeover", workflows=WORKFLOWS, activities=activities, interceptors=[InputCheck()])
 
     def scopes(self) -> list[str]:
         """The namespaces to watch, where "" is all."""
@@ -49,6 +52,7 @@ class ChangeoverPlugin(SimplePlugin):
 
     async def run_worker(self, worker: Worker, next: Callable[[Worker], Awaitable[None]]) -> None:
         async with self.kube:
+            await take_over_old_runs(worker)  # before this worker polls, and gets tasks that it cannot replay
             loops = asyncio.create_task(self.loops.run(worker))
             try:
                 await next(worker)

@@ -56,12 +56,12 @@ def make_worker(client: Client, task_queue: str, plugin: ChangeoverPlugin) -> Wo
         task_queue=task_queue,
         plugins=[plugin],
         build_id=f"changeover {version('changeover')}",  # the default hashes every module, for a third of a second
-        # Steps mostly wait. With few slots, those that wait for a lock would starve the one that has it.
+        # Activities mostly wait, for pods or for a job to save.
         max_concurrent_activities=5000,
         max_cached_workflows=300,
         max_heartbeat_throttle_interval=timedelta(seconds=1),
         sticky_queue_schedule_to_start_timeout=timedelta(seconds=2),
-        # A step that is cut short is repeated by the next worker, so there is no need to wait for long ones.
+        # An activity that is cut short is repeated by the next worker, so there is no need to wait for long ones.
         graceful_shutdown_timeout=timedelta(seconds=2),
     )
 

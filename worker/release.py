@@ -1,41 +1,26 @@
-"""Recovery with no Temporal: the same sequences, with each step called directly."""
+"""Recovery with no Temporal: the two activities of the `Recover` workflow, called directly."""
 
 import asyncio
-import time
 import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 
+from changeover.activities.cleanup import recover
+from changeover.activities.lock import release_lock
 from changeover.api.errors import Refused
 from changeover.api.results import Result
-from changeover.execution.activity import Step, perform
+from changeover.execution.activity import perform
+from changeover.execution.context import Context
 from changeover.kube.client import Kube
 from changeover.lock import lease
+from changeover.lock.held import Lock, LockLost
 from changeover.lock.problems import Problem, Report, isolated
-from changeover.objects import Query, namespace, now, query, ref
-from changeover.records import EXPIRY, Claim, LockRecord, Operation
+from changeover.lock.record import EXPIRY, Claim, LockRecord, Orphan
+from changeover.objects import Query, namespace, query, ref
 from changeover.words import span
-from changeover.workflows.recover import recover
-from changeover.workflows.restart import undo_roll_or_stop
-from changeover.workflows.runner import Runner
 
 Say = Callable[[str], None]
-
-
-class Directly(Runner):
-    def __init__(self, op: Operation, kube: Kube, say: Say) -> None:
-        super().__init__(op)
-        self._kube, self._say, self._said = kube, say, ""
-
-    async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
-        self.say(step.summary)
-        must_finish, self.op = self.op.must_finish, await perform(step, self._kube, self.op, self.say, time.monotonic())
-        self.op.must_finish = must_finish
-
-    def say(self, text: str) -> None:
-        if text != self._said:
-            self._said = text
-            self._say(f"{self.op.result.target}: {text}")
 
 
 async def release(
@@ -45,7 +30,7 @@ async def release(
     orphans = []
     for obj in await kube.list(Query("Lease", scope, labels=lease.BUSY)):
         try:
-            record = LockRecord.on(obj)
+            record = lease.record_on(obj)
         except Refused as error:
             if target:  # it cannot be told whose lock this is
                 say(str(error))
@@ -54,22 +39,33 @@ async def release(
             continue
         if target not in (None, record.target):
             continue
-        if expired := [ticket.run_id for ticket in record.queue if ticket.expired]:
+        if expired := [claim.run_id for claim in record.queue if claim.expired(kube.now())]:
             with isolated(report, namespace(obj), ref(obj)):
-                await lease.update(kube, query(obj), partial(lease.drop, runs=expired))
-        if (op := record.holder) and (force or op.ticket.expired):
-            orphans.append(op)
-        elif op and target:
+                await lease.update(kube, query(obj), partial(LockRecord.drop_from_queue, run_ids=expired))
+        if (holder := record.holder) and (force or holder.claim.expired(kube.now())):
+            orphans.append(lease.orphan(obj, holder))
+        elif holder and target:
+            expiry = span(EXPIRY.seconds + round(holder.claim.idle_seconds))
             raise Refused(
-                f"{op.ticket.workflow_id} still has its lock, which expires {span(EXPIRY.total_seconds())} after its "
-                "worker stops; --force takes it now"
+                f"{holder.claim.workflow_id} still has its lock, which expires {expiry} after its worker stops; "
+                "--force takes it now"
             )
-    return list(filter(None, await asyncio.gather(*(_recover(kube, op, say, report) for op in orphans))))
+    return list(filter(None, await asyncio.gather(*(_recover(kube, each, say, report) for each in orphans))))
 
 
-async def _recover(kube: Kube, op: Operation, say: Say, report: Report) -> Result | None:
-    op.taken_from = op.ticket.run_id
-    op.ticket = Claim(workflow_id="changeover release", run_id=str(uuid.uuid4()), started=now())
-    with isolated(report, op.namespace, op.result.target):
-        return await Directly(op, kube, say).run(recover, undo_roll_or_stop)
+async def _recover(kube: Kube, orphan: Orphan, say: Say, report: Report) -> Result | None:
+    said = ""
+
+    def say_if_new(text: str) -> None:
+        nonlocal said
+        if text != said:
+            said = text
+            say(f"{orphan.target}: {text}")
+
+    op = orphan.operation(Claim(id="", workflow_id="changeover release", run_id=str(uuid.uuid4()), started=kube.now()))
+    ctx = Context(kube, op, Lock(kube, op), say_if_new)
+    with isolated(report, orphan.namespace, orphan.target), suppress(LockLost):  # a worker was quicker
+        outcome = await perform(recover, ctx, orphan)
+        await perform(release_lock, ctx, outcome)
+        return outcome.result
     return None

@@ -5,8 +5,9 @@ from typing import Any
 from temporalio import workflow
 from temporalio.exceptions import ApplicationError, ChildWorkflowError
 
-from changeover.api.requests import ObjectRequest
-from changeover.api.results import Result
+with workflow.unsafe.imports_passed_through():
+    from changeover.api.requests import ObjectRequest
+    from changeover.api.results import Result
 
 
 async def run_child(request: ObjectRequest, **options: Any) -> Result:

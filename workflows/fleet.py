@@ -1,29 +1,33 @@
 """Many objects, each through its own operation."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import Any
+from typing import TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError, ChildWorkflowError
 
-from changeover.api import requests
-from changeover.api.results import FleetResult, Member
 from changeover.workflows.child import run_child, why
-from changeover.workflows.operation import parse
 
-SELECT = "changeover.select"
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities.fleet import FleetActivities
+    from changeover.api import requests
+    from changeover.api.results import FleetResult, Member
+
+T = TypeVar("T")
+NOTHING_YET = FleetResult(operation="")
 PER_RUN = 250
 """Children per run. Each costs about ten events, so this keeps a history well under Temporal's limits."""
 
 
-async def ask(activity: str, argument: Any, summary: str) -> Any:
+async def ask(activity: Callable[..., Awaitable[T]], argument: object, summary: str) -> T:
+    """Runs a short activity. If it fails, the workflow is refused."""
     try:
         return await workflow.execute_activity(
             activity,
-            argument,
+            args=[argument],
             summary=summary,
             start_to_close_timeout=timedelta(minutes=2),
             retry_policy=RetryPolicy(maximum_attempts=8),
@@ -34,7 +38,7 @@ async def ask(activity: str, argument: Any, summary: str) -> Any:
         raise
 
 
-@workflow.defn(name="Fleet", sandboxed=False)
+@workflow.defn(name="Fleet")
 class Fleet:
     def __init__(self) -> None:
         self.result = FleetResult(operation="")
@@ -43,24 +47,23 @@ class Fleet:
         self.children: list[asyncio.Task[None]] = []
 
     @workflow.run
-    async def run(self, *arguments: Any) -> dict[str, Any]:
-        continued = bool(workflow.info().continued_run_id) and len(arguments) == 2
-        self.request: requests.Fleet = parse(requests.Fleet, arguments[:1] if continued else arguments)
+    async def run(self, request: requests.Fleet, so_far: FleetResult = NOTHING_YET) -> FleetResult:
+        """`so_far` is for the later runs of a large fleet."""
+        self.request, continued = request, bool(workflow.info().continued_run_id and so_far.operation)
         if continued:
-            self.result = FleetResult.model_validate(arguments[1])
+            self.result = so_far
         else:
-            members = await ask(SELECT, self.request.json_value(), "Find the objects")
-            self.result = FleetResult.model_validate({"operation": self.request.operation, "members": members})
+            members = await ask(FleetActivities.select, request, "Find the objects")
+            self.result = FleetResult(operation=request.operation, members=members.root)
         pending = [member for member in self.result.members if member.outcome == "pending"]
         canaries = 0 if continued else min(self.request.canary, PER_RUN)
         await self.work(pending[:canaries], budget=0)
         await self.work(pending[canaries:PER_RUN], self.request.max_failures)
         if pending[PER_RUN:] and not self.result.halted:
-            request = self.request.model_copy(update={"only": None})
-            workflow.continue_as_new(args=[request.json_value(), self.progress()])
+            workflow.continue_as_new(args=[request.model_copy(update={"only": None}), self.result])
         for member in (member for member in pending if member.outcome == "pending"):
             member.outcome = "not started"
-        return self.progress()
+        return self.result
 
     async def work(self, members: list[Member], budget: int | None) -> None:
         """Starts these in order, and returns when every one that was started has ended."""
@@ -114,5 +117,5 @@ class Fleet:
         self.superseded_at = due
 
     @workflow.query
-    def progress(self) -> dict[str, Any]:
-        return self.result.model_dump(mode="json", exclude_defaults=True)
+    def progress(self) -> FleetResult:
+        return self.result

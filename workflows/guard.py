@@ -1,34 +1,50 @@
 """The guard: the same care for a change that someone else has made. It never edits a spec."""
 
-from typing import Any
-
 from temporalio import workflow
 
-from changeover.activities import prepare
-from changeover.api import requests
 from changeover.workflows.operation import OperationWorkflow
-from changeover.workflows.restart import undo_roll_or_stop
-from changeover.workflows.resume import unsuspend
-from changeover.workflows.rollout import roll
-from changeover.workflows.runner import Runner
-from changeover.workflows.suspend import finish_stop
+from changeover.workflows.resume import start_run
+from changeover.workflows.rollout import replace_cluster, wait_until_ready
+from changeover.workflows.suspend import stop_run
+
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities import prepare, rollout
+    from changeover.api import requests
+    from changeover.api.errors import Failed, Superseded
+    from changeover.api.results import Result
+    from changeover.lock.cleanups import ChangeSpec
+    from changeover.records import Roll, Stop
 
 
-@workflow.defn(name="Guard", sandboxed=False)
+@workflow.defn(name="Guard")
 class Guard(OperationWorkflow):
     @workflow.run
-    async def run(self, *request: Any) -> dict[str, Any]:
-        return await self.operate(requests.Guard, request, guard, undo=undo_roll_or_stop)
+    async def run(self, request: requests.Guard) -> Result:
+        async with self.locked(request) as plan:
+            if plan.roll:
+                await guard_rollout(self, plan.roll)
+            if plan.stop:
+                await guard_suspend(self, plan.stop)
+            if plan.start:
+                await start_run(self, plan.start)
+                self.result.summary = "its JobSet was made to follow it"
+        return self.result
 
 
-async def guard(runner: Runner) -> None:
-    if runner.op.plan.roll:
-        await roll(runner)
-    elif runner.op.plan.stop:
-        runner.commit()  # whoever suspended it has passed the commit point for us
-        if runner.op.stop.saving.wait:
-            await runner.do(prepare.await_checkpoint)
-        await finish_stop(runner)
-    else:
-        await unsuspend(runner)
-        runner.op.result.summary = "its JobSet was made to follow it"
+async def guard_rollout(op: OperationWorkflow, roll: Roll) -> None:
+    await op.do(rollout.change_spec, ChangeSpec(roll=roll))  # it only detaches the old cluster
+    try:
+        release = await wait_until_ready(op, rollout.Release(roll=roll))
+    except Superseded:
+        raise
+    except Failed as why:
+        then = await op.wait(rollout.keep_gate_shut, rollout.Rejection(roll=roll, why=str(why)))
+        raise Failed(f"{why}; the gate was kept shut until {then}") from None
+    await replace_cluster(op, release)
+
+
+async def guard_suspend(op: OperationWorkflow, stop: Stop) -> None:
+    op.commit()  # whoever suspended it has decided for us
+    if stop.saving.wait:
+        stop.saving = await op.do(prepare.await_checkpoint, stop)
+    await stop_run(op, stop)

@@ -1,141 +1,141 @@
-"""Runs an operation's steps as Temporal activities.
+"""What every operation on one object does around its own steps: lock and plan, undo on failure, and release."""
 
-Everything crosses as plain JSON, so these workflows work under any data converter.
-"""
-
-import asyncio
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, suppress
 
 from temporalio import workflow
-from temporalio.common import RetryPolicy
-from temporalio.exceptions import ActivityError, ApplicationError
+from temporalio.exceptions import ApplicationError
 
-from changeover.activities import lock as locking
-from changeover.api.errors import Failed, Refused
-from changeover.api.requests import Model, ObjectRequest
-from changeover.api.results import Result
-from changeover.execution.activity import Step
-from changeover.lock.lease import Overtaken
-from changeover.records import Claim, Operation
-from changeover.workflows.runner import Runner, Sequence
+from changeover.workflows.steps import Cancelled, Steps, seconds_since
 
-HEARTBEAT = timedelta(seconds=6)
-RETRY = RetryPolicy(initial_interval=timedelta(milliseconds=200), maximum_interval=timedelta(seconds=5))
-LONGEST_SETTLE = 2.0
-_Cancel = workflow.ActivityCancellationType
-_ERRORS: dict[str | None, type[Exception]] = {"Refused": Refused, "Failed": Failed, "Overtaken": Overtaken}
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities import cleanup, lock
+    from changeover.api.errors import Failed, Refused
+    from changeover.api.requests import ObjectRequest, StartOptions
+    from changeover.api.results import Data, Status
+    from changeover.lock.held import LockLost
+    from changeover.lock.record import Claim, Operation, Phase, Requester
+    from changeover.records import Plan, Start
+
+MOST_LATENESS = 2.0
 
 
-def parse(model: type[Model], arguments: tuple[Any, ...]) -> Any:
-    """Bad input ends the workflow at once. Left to Temporal's converter, it would be retried for ever."""
-    try:
-        return model.parse(arguments[0] if len(arguments) == 1 else None)
-    except Refused as error:
-        raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
-
-
-def ticket() -> Claim:
+def own_claim() -> Claim:
     info = workflow.info()
-    return Claim(workflow_id=info.workflow_id, run_id=info.run_id, started=info.workflow_start_time)
+    # A reset or an upgrade goes on with the same operation. A retry, or a cron schedule's next run, is a new one.
+    anew = info.attempt > 1 or info.cron_schedule
+    operation_id = info.original_execution_run_id if anew else info.first_execution_run_id
+    return Claim(id=operation_id, workflow_id=info.workflow_id, run_id=info.run_id, started=info.workflow_start_time)
 
 
-class InTemporal(Runner):
-    step = ""
-
-    async def do(self, step: Step, until: Callable[[], bool] | None = None) -> None:
-        self.raise_if_cancelled()
-        self.step = step.summary
-        workflow.set_current_details(f"**{self.op.action} {self.op.result.target}**: {step.summary}")
-        # A cleanup must not begin while the step that it cleans up after can still write.
-        awaits_cancel = step.waits and workflow.patched("await-cancelled-steps")
-        activity = workflow.start_activity(
-            step.name,
-            self.op.model_dump(mode="json", exclude_defaults=True),
-            summary=step.summary,
-            start_to_close_timeout=timedelta(days=30),
-            heartbeat_timeout=HEARTBEAT,
-            retry_policy=RETRY,
-            cancellation_type=_Cancel.WAIT_CANCELLATION_COMPLETED if awaits_cancel else _Cancel.TRY_CANCEL,
-        )
-        while not activity.done():
-            try:
-                await workflow.wait_condition(lambda: activity.done() or bool(until and until()))
-            except asyncio.CancelledError:
-                self.cancelled = True
-            abandon = (self.cancelled and not self.op.must_finish) or (until and until())
-            if step.waits and abandon and not activity.done():
-                activity.cancel()
-                await asyncio.gather(activity, return_exceptions=True)
-                self.raise_if_cancelled()
-                return
-        try:
-            must_finish, self.op = self.op.must_finish, Operation.model_validate(activity.result())
-            self.op.must_finish = must_finish
-        except ActivityError as error:
-            cause = error.cause if isinstance(error.cause, ApplicationError) else ApplicationError(str(error))
-            raise _ERRORS.get(cause.type, Failed)(cause.message) from None
-
-    async def waiting_for_quota(self) -> None:
-        if (parent := workflow.info().parent) and workflow.memo_value("fleet", False):
-            handle = workflow.get_external_workflow_handle(parent.workflow_id)
-            await asyncio.gather(handle.signal("waiting", self.op.uid), return_exceptions=True)
-
-
-def _new_operation(model: type[ObjectRequest], arguments: tuple[Any, ...]) -> Operation:
-    request: ObjectRequest = parse(model, arguments)
-    info = workflow.info()
-    if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
-        message = f"{given[0]} may hold secrets, which do not belong in Temporal; name a Secret in `staged`"
-        raise ApplicationError(message, type="Refused", non_retryable=True)
-    if "object" not in workflow.memo():
-        workflow.upsert_memo(request.memo())
-    result = Result(
-        operation=request.action,
-        target=request.target,
-        namespace=request.namespace,
-        started_at=ticket().started,
-    )
-    op = Operation(id=info.run_id, action=request.action, input=request.json_value(), ticket=ticket(), result=result)
-    # Requests that waited for a worker all start at once. Each leaves time for earlier ones to join the queue.
-    late = (workflow.now() - info.workflow_start_time).total_seconds()
-    op.settle = 0 if info.parent else min(late, LONGEST_SETTLE)
-    return op
-
-
-class OperationWorkflow:
-    """What the workflows that act on one object share."""
-
-    _runner: InTemporal | None = None
-
+class OperationWorkflow(Steps):
     @workflow.query
-    def status(self) -> dict[str, Any]:
-        """The step that runs now, and whether a cancel could still undo the operation."""
-        if not self._runner:
-            return {}
-        op, step = self._runner.op, self._runner.step
-        return {"operation": op.action, "target": op.result.target, "step": step, "can_be_undone": not op.must_finish}
+    def status(self) -> Status:
+        return Status(
+            operation=self.operation.action,
+            target=self.operation.target,
+            phase=self.phase,
+            step=self.step,
+            waiting_for=self.waiting_for,
+            can_be_undone=not self.phase.must_finish,
+        )
 
-    async def operate(
-        self, model: type[ObjectRequest], arguments: tuple[Any, ...], body: Sequence, undo: Sequence
-    ) -> dict[str, Any]:
-        """The frame of every operation: take the lock and plan, do the body, undo it if it fails, leave."""
-        self._runner = InTemporal(_new_operation(model, arguments))
+    @workflow.signal
+    def wake(self) -> None:
+        """Workers send this when the lock that it waits for is free."""
+        self.woken = True
 
-        async def planned(runner: Runner) -> None:
-            await runner.do(locking.begin)
-            if runner.op.plan.idle:
-                runner.op.result.outcome, runner.op.result.summary = "unchanged", runner.op.plan.idle
-            else:
-                await body(runner)
+    @asynccontextmanager
+    async def locked(self, request: ObjectRequest) -> AsyncIterator[Plan]:
+        """Gives the plan. If the body fails or is cancelled before its commit point, the lock's cleanups undo it."""
+        self._accept(request)
+        try:
+            yield await self._lock_and_plan(request)
+        except (Refused, Failed, Cancelled) as error:
+            await self._give_up(error)
+        except LockLost:
+            await self._finish_earlier_run()
+        await self._release(request)
+        if self.result.outcome in ("refused", "failed", "cancelled"):
+            kind = "Refused" if self.result.outcome == "refused" else "Failed"
+            message = f"{self.result.target}: {self.result.summary}"
+            raise ApplicationError(message, self.result.json_value(), type=kind, non_retryable=True)
 
-        return conclude(await self._runner.run(planned, undo))
+    def _accept(self, request: ObjectRequest) -> None:
+        operation = Operation(
+            claim=own_claim(), action=request.action, target=request.target, namespace=request.namespace
+        )
+        self.begin(operation)
+        self.requester, self._is_recorded = Requester(by=request.by, staged=request.staged), False
+        if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
+            message = f"{given[0]} may hold secrets, which do not belong in Temporal; name a Secret in `staged`"
+            raise ApplicationError(message, type="Refused", non_retryable=True)
+        if "object" not in workflow.memo():
+            workflow.upsert_memo(request.memo())
 
+    async def _lock_and_plan(self, request: ObjectRequest) -> Plan:
+        info = workflow.info()
+        # Requests that waited for a worker all start at once. Each leaves time for earlier ones to join the queue.
+        lateness = 0 if info.parent else min(seconds_since(info.workflow_start_time), MOST_LATENESS)
+        follows_upgrade = self.operation.claim.id != info.original_execution_run_id
+        if not follows_upgrade:
+            with suppress(LockLost):  # which shows that this run follows a reset
+                return await self._take_lock(lock.TakeLock(request=request, lateness=lateness))
+        return await self._go_on_from_earlier_run(request, follows_upgrade)
 
-def conclude(result: Result) -> dict[str, Any]:
-    value = result.model_dump(mode="json", exclude_none=True)
-    if result.outcome in ("refused", "failed", "cancelled"):
-        kind = "Refused" if result.outcome == "refused" else "Failed"
-        raise ApplicationError(f"{result.target}: {result.summary}", value, type=kind, non_retryable=True)
-    return value
+    async def _go_on_from_earlier_run(self, request: ObjectRequest, follows_upgrade: bool) -> Plan:
+        """What that run began is finished, or else undone and begun again."""
+        found = await self._finish_earlier_run()
+        if not found or (self.result.outcome == "cancelled" and (follows_upgrade or not self._is_recorded)):
+            self.enter(Phase.QUEUED)
+            self._is_recorded = False
+            return await self._take_lock(lock.TakeLock(request=request, again=True))
+        has_yet_to_run = self.result.started and not (self._is_recorded or self.result.summary)
+        if has_yet_to_run and isinstance(request, StartOptions):
+            return Plan(start=Start(timeout=request.ready_timeout))
+        return Plan()
+
+    async def _take_lock(self, order: lock.TakeLock) -> Plan:
+        planned = await self.poll(lock.take_lock, order)
+        self.result = planned.result
+        self.enter(Phase.PREPARING)
+        if planned.plan.idle:
+            self.result.outcome, self.result.summary = "unchanged", planned.plan.idle
+        return planned.plan
+
+    async def _finish_earlier_run(self) -> bool:
+        """Takes its result. False if it left no trace."""
+        self.enter(Phase.COMMITTED)
+        earlier = await self.poll(cleanup.finish_earlier_run, Data())
+        self._is_recorded = earlier.has_ended
+        if earlier.result:
+            self.result = earlier.result
+        else:
+            self.result.outcome, self.result.summary = "failed", "its lock expired, and it was released"
+        return bool(earlier.result)
+
+    async def _give_up(self, error: Exception) -> None:
+        self.result.outcome = "cancelled" if isinstance(error, Cancelled) else "failed"
+        self.result.outcome = "refused" if isinstance(error, Refused) else self.result.outcome
+        self.result.summary = str(error)
+        if isinstance(error, Cancelled) and self.result.started:
+            self.result.summary += "; it has been started, and nobody waits for it to run"
+        if self.phase is Phase.QUEUED:
+            return
+        self.enter(Phase.UNDOING)
+        try:
+            self.result = await self.do(cleanup.undo, cleanup.Undo(result=self.result, cleanups=self.to_undo))
+        except LockLost:
+            await self._finish_earlier_run()
+
+    async def _release(self, request: ObjectRequest) -> None:
+        if self._is_recorded:
+            return
+        self.result.finish(workflow.now())
+        self.cancel_requested = False
+        if self.phase is not Phase.QUEUED:  # an operation that never had the lock has nothing that must be recorded
+            self.enter(Phase.COMMITTED)
+        with suppress(Refused, Failed, Cancelled):
+            await self.do(
+                lock.release_lock, lock.Outcome(result=self.result, requester=self.requester, uid=request.uid)
+            )

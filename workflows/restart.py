@@ -1,32 +1,29 @@
-"""Restart: a suspend and a resume under one lock, or for a RayService, a rollout of the same spec."""
-
-from typing import Any
+"""Restart: a suspend and a resume under one lock or, for a RayService, a rollout of the same spec."""
 
 from temporalio import workflow
 
-from changeover.api import requests
 from changeover.workflows.operation import OperationWorkflow
-from changeover.workflows.resume import start
-from changeover.workflows.rollout import go_back, roll
-from changeover.workflows.runner import Runner
-from changeover.workflows.suspend import stop, undo_stop
+from changeover.workflows.resume import start_run, wait_until_running
+from changeover.workflows.rollout import change_spec, replace_cluster, wait_until_ready
+from changeover.workflows.suspend import get_ready_to_stop, stop_run
+
+with workflow.unsafe.imports_passed_through():
+    from changeover.api import requests
+    from changeover.api.results import Result
 
 
-@workflow.defn(name="Restart", sandboxed=False)
+@workflow.defn(name="Restart")
 class Restart(OperationWorkflow):
     @workflow.run
-    async def run(self, *request: Any) -> dict[str, Any]:
-        return await self.operate(requests.Restart, request, restart, undo=undo_roll_or_stop)
-
-
-async def restart(runner: Runner) -> None:
-    if runner.op.plan.roll:
-        await roll(runner)
-        return
-    if runner.op.plan.stop:
-        await stop(runner)
-    await start(runner)
-
-
-async def undo_roll_or_stop(runner: Runner) -> None:
-    await (go_back if runner.op.plan.roll else undo_stop)(runner)
+    async def run(self, request: requests.Restart) -> Result:
+        async with self.locked(request) as plan:
+            if plan.roll:
+                release = await change_spec(self, plan.roll, request)
+                await replace_cluster(self, await wait_until_ready(self, release))
+            if plan.stop:
+                await get_ready_to_stop(self, plan.stop, request)
+                await stop_run(self, plan.stop, then=plan.start)
+            if plan.start:
+                before = await start_run(self, plan.start)
+                await wait_until_running(self, before, plan.start.timeout)
+        return self.result

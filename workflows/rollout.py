@@ -1,69 +1,128 @@
-"""Rollout. The old cluster is deleted only after traffic has left it and its requests have finished."""
+"""Rollout. The old cluster is deleted only after traffic has left it and its requests have finished.
 
-from collections.abc import Callable
-from functools import partial
-from typing import Any
+Until the commit point, a failure or a cancel goes back: `change_spec` leaves that cleanup in the lock.
+"""
 
 from temporalio import workflow
 
-from changeover.activities import drain, retire, rollout, suspend
-from changeover.api import requests
 from changeover.workflows.operation import OperationWorkflow
-from changeover.workflows.runner import Runner
+from changeover.workflows.steps import TimedOut, check_interval, seconds_since
+
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities import retire, rollout, suspend
+    from changeover.activities.rollout import Release
+    from changeover.api import requests
+    from changeover.api.errors import Failed
+    from changeover.api.results import Drained, Result
+    from changeover.lock.cleanups import ChangeSpec, DeletePods, KeepOldSpec
+    from changeover.lock.facts import DrainEnded, TrafficMoved
+    from changeover.records import Roll
+    from changeover.words import span
+
+MOST_BAKE_CHECKS = 600
 
 
-@workflow.defn(name="Rollout", sandboxed=False)
+@workflow.defn(name="Rollout")
 class Rollout(OperationWorkflow):
     promoted = False
 
     @workflow.run
-    async def run(self, *request: Any) -> dict[str, Any]:
-        return await self.operate(requests.Rollout, request, partial(roll, promoted=lambda: self.promoted), go_back)
+    async def run(self, request: requests.Rollout) -> Result:
+        async with self.locked(request) as plan:
+            if plan.roll and plan.roll.effect == "new cluster":
+                release = await change_spec(self, plan.roll, request)
+                release = await wait_until_ready(self, release)
+                if request.pause and not self.promoted:
+                    await self.wait_for_promotion(release, request.pause_timeout)
+                    release = await wait_until_ready(self, release)
+                await replace_cluster(self, release, bake_seconds=request.bake)
+            elif plan.roll:
+                await change_in_place(self, plan.roll, request)
+        return self.result
 
     @workflow.signal
-    def promote(self, *_: Any) -> None:
-        self.promoted = True
+    def promote(self, *_: object) -> None:
+        self.promoted = self.woken = True
+
+    async def wait_for_promotion(self, release: Release, timeout: float) -> None:
+        began = workflow.now()
+        while not self.promoted:
+            interval = check_interval(seconds_since(began))
+            await self.wait(rollout.check_gate, release, idle=interval)
+            if (left := timeout - seconds_since(began)) <= 0 and not self.promoted:
+                raise Failed(f"nobody promoted it within {span(timeout)}")
+            await self.sleep(min(interval, left), f"paused: `changeover promote` or `abort` within {span(round(left))}")
 
 
-async def roll(runner: Runner, promoted: Callable[[], bool] = lambda: False) -> None:
-    """Until `finish_roll`, a failure or a cancel goes back."""
-    request = runner.op.request if isinstance(runner.op.request, requests.Rollout) else None
-    if runner.op.roll.final:
-        runner.commit()
-    await runner.do(rollout.change)
-    if runner.op.roll.effect == "new cluster":
-        await runner.do(rollout.await_ready)
-        if request and request.pause and not promoted():
-            await runner.do(rollout.pause, until=promoted)
-            await runner.do(rollout.await_ready)
-        await runner.do(rollout.switch)
-        await runner.do(drain.await_endpoints)  # traffic has left the old cluster
-    elif not runner.op.roll.final:
-        await runner.do(rollout.await_deployed)
-    if request and request.bake and not runner.op.roll.final:
-        await runner.do(rollout.bake)
-    if runner.op.roll.leaving:
-        await runner.do(drain.drain)  # its requests have finished
-    await finish_roll(runner)
+async def change_spec(op: OperationWorkflow, roll: Roll, request: requests.ObjectRequest) -> Release:
+    await op.do(rollout.save_specs, rollout.SaveSpecs(roll=roll, request=request))
+    if roll.final:
+        op.commit()
+    await op.do(rollout.change_spec, ChangeSpec(roll=roll))
+    return Release(roll=roll)
 
 
-async def finish_roll(runner: Runner) -> None:
-    """From the commit point on: deletes whichever cluster has lost its traffic."""
-    runner.commit()
-    if runner.op.roll.effect == "new cluster":
-        await runner.do(retire.choose_clusters_to_delete)
-        await runner.do(suspend.tear_down)
-    if not runner.op.roll.back:
-        await runner.do(rollout.remember)
+async def wait_until_ready(op: OperationWorkflow, release: Release) -> Release:
+    """The new cluster is behind the gate, so it gets no traffic."""
+    try:
+        return await op.wait(rollout.await_ready, release, release.roll.ready_timeout)
+    except TimedOut as waiting:
+        raise Failed(f"the new cluster was not ready in {span(release.roll.ready_timeout)}: {waiting}") from None
 
 
-async def go_back(runner: Runner) -> None:
-    """If the new cluster has had traffic, it gets the care that the old one would have."""
-    if not runner.op.plan.roll:
-        return
-    await runner.do(retire.turn_back)
-    if runner.op.roll.leaving and not runner.op.plan.stop:
-        await runner.do(drain.await_endpoints)
-    if runner.op.roll.leaving and not runner.op.plan.stop:
-        await runner.do(drain.drain)
-    await finish_roll(runner)
+async def replace_cluster(op: OperationWorkflow, release: Release, bake_seconds: float = 0) -> None:
+    await op.do(rollout.open_gate, release)
+    moved = await wait_for_endpoints(op, release)  # traffic has left the old cluster
+    await bake(op, release, bake_seconds)
+    drained = await drain(op, release.roll, moved, kept_for=bake_seconds)  # its requests have finished
+    op.commit()
+    committed = await op.do(retire.commit_rollout, retire.CommitRollout(release=release, moved=moved, drained=drained))
+    await op.do(suspend.delete_pods, DeletePods(stop=committed.stop, target_runs_on=True))
+    if release.roll.ours:
+        await op.do(retire.keep_old_spec, KeepOldSpec())
+
+
+async def wait_for_endpoints(op: OperationWorkflow, release: Release) -> TrafficMoved:
+    try:
+        return await op.wait(retire.await_endpoints, release, release.roll.ready_timeout)
+    except TimedOut as waiting:
+        raise Failed(f"traffic did not move in {span(release.roll.ready_timeout)}: {waiting}") from None
+
+
+async def bake(op: OperationWorkflow, release: Release, seconds: float) -> None:
+    """Time in which nobody checked, as while the workers were down or a laptop slept, does not count."""
+    interval, baked = max(1, seconds / MOST_BAKE_CHECKS), 0.0
+    if seconds:
+        await op.wait(rollout.check_health, release, idle=interval)
+    while baked < seconds:
+        began = workflow.now()
+        await op.sleep(min(interval, seconds - baked), f"baking: {span(round(seconds - baked))} left")
+        await op.wait(rollout.check_health, release, idle=interval)
+        baked += min(seconds_since(began), 2 * interval)
+
+
+async def drain(op: OperationWorkflow, roll: Roll, moved: TrafficMoved, kept_for: float) -> DrainEnded:
+    """At the deadline, whatever is still open is cut, and the result says so."""
+    began, cut = workflow.now(), None
+    timeout = max(roll.checks.drain_seconds, roll.linger - kept_for + 1)
+    try:
+        await op.wait(retire.drain_old_cluster, retire.DrainOldCluster(roll=roll, traffic_left_at=moved.at), timeout)
+    except TimedOut as still_open:
+        cut = str(still_open)
+    drained = Drained(seconds=seconds_since(began), forced=cut is not None, cut=cut)
+    ended = DrainEnded(drained=drained, cutting_accepted=roll.checks.drain_timeout is not None)
+    ended.add_to(op.result)
+    return ended
+
+
+async def change_in_place(op: OperationWorkflow, roll: Roll, request: requests.Rollout) -> None:
+    """For a change that needs no new cluster."""
+    release = await change_spec(op, roll, request)
+    if not roll.final:
+        try:
+            await op.wait(rollout.await_deployed, roll, roll.ready_timeout)
+        except TimedOut as waiting:
+            raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}") from None
+        await bake(op, release, request.bake)
+    op.commit()
+    await op.do(retire.keep_old_spec, KeepOldSpec())

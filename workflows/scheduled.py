@@ -2,30 +2,30 @@
 
 import asyncio
 from datetime import timedelta
-from typing import Any
 
 from temporalio import workflow
+from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from changeover.api import requests
-from changeover.api.results import Data, FleetResult
 from changeover.workflows.fleet import ask
-from changeover.workflows.operation import RETRY, parse
 
-SUPERSEDED = "changeover.superseded"
-HALT_EARLIER = "changeover.halt_earlier"
-AWAIT_EARLIER = "changeover.await_earlier"
-
-
-class Begun(Data):
-    """An operation that an earlier firing had begun when it was halted."""
-
-    fleet: str
-    workflow_id: str
-    uid: str
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities import firings
+    from changeover.activities.firings import Begun, Firing, Operations
+    from changeover.api import requests
+    from changeover.api.results import FleetResult
 
 
-@workflow.defn(name="Scheduled", sandboxed=False)
+def this_firing() -> Firing:
+    info = workflow.info()
+    attributes = {pair.key.name: pair.value for pair in info.typed_search_attributes}
+    if "TemporalScheduledById" not in attributes:
+        raise ApplicationError("only a schedule starts this; use Fleet", type="Refused")
+    schedule, due = attributes["TemporalScheduledById"], attributes["TemporalScheduledStartTime"]
+    return Firing.model_validate({"id": schedule, "due": due, "started": info.workflow_start_time})
+
+
+@workflow.defn(name="Scheduled")
 class Scheduled:
     def __init__(self) -> None:
         self.superseded_at: str | None = None
@@ -33,22 +33,13 @@ class Scheduled:
         self.running: list[str] = []
 
     @workflow.run
-    async def run(self, *arguments: Any) -> dict[str, Any]:
-        request: requests.Fleet = parse(requests.Fleet, arguments)
-        info = workflow.info()
-        attributes = {pair.key.name: pair.value for pair in info.typed_search_attributes}
-        if "TemporalScheduledById" not in attributes:
-            raise ApplicationError("only a schedule starts this; use Fleet", type="Refused")
-        firing = {
-            "id": str(attributes["TemporalScheduledById"]),
-            "due": str(attributes["TemporalScheduledStartTime"]),
-            "started": info.workflow_start_time.isoformat(),
-        }
+    async def run(self, request: requests.Fleet) -> FleetResult:
+        firing = this_firing()
         # After an outage, many firings arrive at once.
-        later = await ask(SUPERSEDED, firing, "Check that nothing later is due")
+        later = await ask(firings.superseded, firing, "Check that nothing later is due")
         begun = await self.halt_earlier(firing) if not later and workflow.patched("latest-firing-wins") else []
         if later := later or self.superseded_at:
-            return FleetResult(operation=request.operation, halted=f"superseded at {later}").model_dump(mode="json")
+            return FleetResult(operation=request.operation, halted=f"superseded at {later}")
         request.unattended = request.operation != "resume"
         following = asyncio.create_task(self.follow(request, begun))
         result = await self.start_fleet(request, "fleet")
@@ -58,11 +49,11 @@ class Scheduled:
             if member.outcome not in ("skipped", "unchanged"):
                 members[member.uid] = member
         result.members = list(members.values())
-        return result.model_dump(mode="json", exclude_defaults=True)
+        return result
 
-    async def halt_earlier(self, firing: dict[str, str]) -> list[Begun]:
+    async def halt_earlier(self, firing: Firing) -> list[Begun]:
         try:
-            return [Begun.model_validate(each) for each in await ask(HALT_EARLIER, firing, "Halt earlier firings")]
+            return (await ask(firings.halt_earlier, firing, "Halt earlier firings")).begun
         except ApplicationError as error:  # most objects are right without it
             workflow.logger.warning("cannot halt earlier firings: %s", error.message)
             return []
@@ -82,12 +73,12 @@ class Scheduled:
     async def next_to_end(self, begun: list[Begun]) -> list[str]:
         """The ids of those that end next. Empty once this firing is to start nothing more."""
         waiting = workflow.start_activity(
-            AWAIT_EARLIER,
-            [each.model_dump() for each in begun],
+            firings.await_earlier,
+            Operations(begun=begun),
             summary="Wait for what earlier firings had begun",
             start_to_close_timeout=timedelta(days=30),
             heartbeat_timeout=timedelta(seconds=30),
-            retry_policy=RETRY,
+            retry_policy=RetryPolicy(maximum_interval=timedelta(seconds=5)),
         )
         await workflow.wait_condition(lambda: waiting.done() or self.halted or bool(self.superseded_at))
         if self.halted or self.superseded_at:

@@ -1,45 +1,42 @@
 """Suspend. A suspend that has begun always runs to the end, and "done" means that the pods are gone."""
 
-from typing import Any
-
 from temporalio import workflow
 
-from changeover.activities import checkpoint, drain, prepare, suspend
-from changeover.api import requests
 from changeover.workflows.operation import OperationWorkflow
-from changeover.workflows.runner import Runner
+
+with workflow.unsafe.imports_passed_through():
+    from changeover.activities import prepare, suspend
+    from changeover.api import requests
+    from changeover.api.results import Result
+    from changeover.lock.cleanups import DeletePods, DrainRequests, RequestSuspension, SaveWork
+    from changeover.records import Start, Stop
 
 
-@workflow.defn(name="Suspend", sandboxed=False)
+@workflow.defn(name="Suspend")
 class Suspend(OperationWorkflow):
     @workflow.run
-    async def run(self, *request: Any) -> dict[str, Any]:
-        return await self.operate(requests.Suspend, request, stop, undo=undo_stop)
+    async def run(self, request: requests.Suspend) -> Result:
+        async with self.locked(request) as plan:
+            if plan.stop:
+                await get_ready_to_stop(self, plan.stop, request)
+                await stop_run(self, plan.stop)
+        return self.result
 
 
-async def stop(runner: Runner) -> None:
-    """Until `finish_stop`, a refusal or a cancel leaves the job running."""
-    if runner.op.stop.notice == "jobs":
-        await runner.do(prepare.prepare)
-    if runner.op.stop.saving.wait:
-        await runner.do(prepare.await_checkpoint)
-    await finish_stop(runner)
+async def get_ready_to_stop(op: OperationWorkflow, stop: Stop, request: requests.Suspend) -> None:
+    """Until the commit point, a refusal or a cancel leaves the job running."""
+    if stop.notice == "jobs":
+        stop.saving = await op.wait(prepare.prepare_notice, prepare.Prepare(stop=stop, request=request))
+    if stop.saving.wait:
+        stop.saving = await op.wait(prepare.await_checkpoint, stop)
 
 
-async def finish_stop(runner: Runner) -> None:
-    """From the commit point on. If this workflow is terminated, recovery runs the same steps."""
-    runner.commit()
-    if runner.op.stop.notice == "pods":
-        await runner.do(suspend.commit_and_watch_pods)
-    else:
-        await runner.do(suspend.commit)
-    if runner.op.stop.notice == "jobs":
-        await runner.do(checkpoint.checkpoint)
-    if runner.op.stop.notice == "requests":
-        await runner.do(drain.drain_for_suspend)
-    await runner.do(suspend.tear_down)  # returns only when no pod is left
-
-
-async def undo_stop(runner: Runner) -> None:
-    if runner.op.plan.stop and runner.op.phase == "planned":
-        await runner.do(prepare.stand_down)
+async def stop_run(op: OperationWorkflow, stop: Stop, then: Start | None = None) -> None:
+    """No cancel stops these steps. The first lists the rest in the lock, so that recovery can finish them."""
+    op.commit()
+    stop = (await op.do(suspend.commit_suspend, RequestSuspension(stop=stop, then=then))).stop
+    if stop.notice == "jobs":
+        await op.do(suspend.save_work, SaveWork(stop=stop))
+    if stop.notice == "requests":
+        await op.do(suspend.drain_requests, DrainRequests(stop=stop))
+    await op.do(suspend.delete_pods, DeletePods(stop=stop))  # returns only when no pod is left

@@ -5,11 +5,11 @@ import os
 import secrets
 import socket
 from collections.abc import AsyncIterator
-from datetime import timedelta
+from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, overload
 from urllib.parse import quote
 
-from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
+from temporalio.client import Client, WorkflowFailureError, WorkflowHandle, WorkflowQueryFailedError
 from temporalio.converter import ActivitySerializationContext, WorkflowSerializationContext
 from temporalio.envconfig import ClientConfig
 from temporalio.exceptions import ApplicationError
@@ -18,7 +18,7 @@ from temporalio.service import RPCError
 from changeover import names
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import Fleet, ObjectRequest, Request
-from changeover.api.results import FleetResult, Result
+from changeover.api.results import FleetResult, Result, Status
 from changeover.kube import kubeconfig
 from changeover.objects import now
 
@@ -67,21 +67,45 @@ class Handle(Generic[R]):
         await self.workflow.cancel()
 
     async def progress(self) -> AsyncIterator[Progress]:
-        """Each step as it begins and ends, read from the history."""
-        step, began = "", now()
+        """Each step as it begins and ends, read from the history. A check that is repeated counts as one step."""
+        step, began, ended = "", now(), None
+        async for at, event, summary in self._activity_events():
+            if event != "scheduled":
+                ended = Progress(step, True, (at - began).total_seconds(), event != "failed")
+                continue
+            if summary != step:
+                if ended:
+                    yield ended
+                step, began = summary, at
+                yield Progress(step, False, 0)
+            ended = None
+        if ended:
+            yield ended
+
+    async def _activity_events(self) -> AsyncIterator[tuple[datetime, str, str]]:
+        """When each was scheduled, completed or failed, and for the first of these, its summary."""
         context = WorkflowSerializationContext(namespace=self._temporal.namespace, workflow_id=self.id)
         converter = self._temporal.data_converter.with_context(context)
-        async for event in self.workflow.fetch_history_events(wait_new_event=True):
-            kind, at = event.WhichOneof("attributes") or "", event.event_time.ToDatetime(began.tzinfo)
-            if kind == "activity_task_scheduled_event_attributes":
-                metadata, began = event.user_metadata, at
-                step = (await converter.decode([metadata.summary], [str]))[0] if metadata.HasField("summary") else ""
-                yield Progress(step, False, 0)
-            elif kind.startswith(("activity_task_completed", "activity_task_failed", "activity_task_cancel_")):
-                yield Progress(step, True, (at - began).total_seconds(), "failed" not in kind)
+        run: WorkflowHandle[object, object] | None = self.workflow
+        while run:
+            events, run = run.fetch_history_events(wait_new_event=True), None
+            async for event in events:
+                kind = (event.WhichOneof("attributes") or "").removesuffix("_event_attributes")
+                if kind in ("activity_task_scheduled", "activity_task_completed", "activity_task_failed"):
+                    metadata = event.user_metadata
+                    summary = (
+                        await converter.decode([metadata.summary], [str]) if metadata.HasField("summary") else [""]
+                    )
+                    yield event.event_time.ToDatetime(UTC), kind.removeprefix("activity_task_"), summary[0]
+                elif next_run := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
+                    run = self._temporal.get_workflow_handle(self.id, run_id=next_run)
+
+    async def status(self) -> Status:
+        """For an operation on one object. It needs a worker to answer."""
+        return Status.model_validate(await self.workflow.query("status", rpc_timeout=timedelta(seconds=5)))
 
     async def waiting_for(self) -> str:
-        """What the current step last said that it waits for."""
+        """What the current step last said that it waits for, in a heartbeat or before it slept on a timer."""
         run = await self.workflow.describe()
         for pending in run.raw_description.pending_activities:
             if payloads := pending.heartbeat_details.payloads:
@@ -95,7 +119,10 @@ class Handle(Generic[R]):
                     is_local=False,
                 )
                 return str((await self._temporal.data_converter.with_context(context).decode(payloads[:1], [str]))[0])
-        return ""
+        try:
+            return (await self.status()).waiting_for
+        except (RPCError, WorkflowQueryFailedError):
+            return ""
 
 
 class Changeover:

@@ -1,4 +1,4 @@
-"""The two ways in which an operation ends badly."""
+"""The ways in which an operation ends badly."""
 
 from typing import TYPE_CHECKING
 
@@ -17,3 +17,7 @@ class Refused(Unsuccessful):
 
 class Failed(Unsuccessful):
     """The operation began and did not reach its goal. The message says what state it left."""
+
+
+class Superseded(Failed):
+    """Someone else has changed the spec. We do not fight."""

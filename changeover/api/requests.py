@@ -11,6 +11,7 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     Field,
+    PlainSerializer,
     PlainValidator,
     StrictBool,
     StrictInt,
@@ -317,3 +318,15 @@ class Fleet(Request, StopOptions, StartOptions):
 
 
 REQUESTS: dict[str, type[ObjectRequest]] = {m.action: m for m in (Suspend, Resume, Restart, Rollout, Guard)}
+
+
+def _any_request(value: Any) -> ObjectRequest:
+    return value if isinstance(value, ObjectRequest) else REQUESTS[value["action"]].parse(value["fields"])
+
+
+AnyRequest = Annotated[
+    ObjectRequest,
+    PlainValidator(_any_request),
+    PlainSerializer(lambda request: {"action": request.action, "fields": request.json_value()}),
+]
+"""For a field that holds a request of any type."""

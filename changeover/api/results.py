@@ -1,7 +1,7 @@
 """What operations return. A result says only what was seen."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
@@ -10,6 +10,9 @@ from changeover.words import count, some, span
 
 class Data(BaseModel):
     model_config = ConfigDict(defer_build=True)
+
+    def json_value(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_defaults=True)
 
 
 class Saved(Data):
@@ -100,6 +103,17 @@ class Result(Data):
     started: Started | None = None
     rolled: Rolled | None = None
 
+    def json_value(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude_none=True)
+
+    def note(self, *notes: str) -> None:
+        self.notes = list(dict.fromkeys([*self.notes, *notes]))
+
+    def finish(self, at: datetime) -> None:
+        """Completes the summary. Lost work is in it whatever else has happened."""
+        story = self.story() if self.lost_work or not self.summary else ""
+        self.finished_at, self.summary = at, "; ".join(filter(None, [story, self.summary]))
+
     @property
     def lost_work(self) -> bool:
         return bool(self.stopped and any(saved.forced for saved in self.stopped.saved))
@@ -124,6 +138,18 @@ class Result(Data):
         if self.started and self.started.running_at:
             parts.append(f"running on {count(self.started.pods, 'pod')}")
         return "; ".join(parts)
+
+
+class Status(Data):
+    """The answer to an operation's `status` query."""
+
+    operation: str
+    target: str
+    phase: str
+    step: str
+    waiting_for: str
+    """Why it sleeps on a timer, if it does. A long activity says what it waits for in its heartbeats instead."""
+    can_be_undone: bool
 
 
 class Member(Data):

@@ -16,7 +16,6 @@ from changeover.lock.sweep import guard_is_done
 from changeover.objects import Obj, Query, annotation, deleting, label, name, namespace, ref, uid
 from changeover.planner.members import targets
 from changeover.ray.dashboard import Ray
-from changeover.records import LockRecord
 
 # Operator: its API group, and how the image of its Deployment ends.
 _OPERATORS = {
@@ -109,14 +108,14 @@ class _Checkup:
         known = set(map(uid, found))
         for obj in await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY)):
             with suppress(Refused):
-                record = LockRecord.on(obj)
-                self.waits += [f"{namespace(obj)}/{record.target}: {wait}" for wait in waits(record)]
-                if (op := record.holder) and op.uid not in known:
-                    if op.ticket.expired:
-                        self._orphan(obj, f"our {op.action} of {op.result.target} has no workflow")
+                record = lease.record_on(obj)
+                self.waits += [f"{namespace(obj)}/{record.target}: {wait}" for wait in waits(record, self.kube.now())]
+                if (holder := record.holder) and lease.target_uid(obj) not in known:
+                    if holder.claim.expired(self.kube.now()):
+                        self._orphan(obj, f"our {holder.result.operation} of {record.target} has no workflow")
                     else:
-                        self.findings += lock_findings(namespace(obj), record)
-                    known.add(op.uid)
+                        self.findings += lock_findings(namespace(obj), record, self.kube.now())
+                    known.add(lease.target_uid(obj))
         for cluster in await self.kube.list(Query("RayCluster", self.scope)):
             self.kuberay = annotation(cluster, ray.VERSION) or self.kuberay
             if label(cluster, names.HOLD) not in ("", *known):
@@ -132,7 +131,7 @@ class _Checkup:
         try:
             s = await snapshot(self.kube, obj, references=True)
             await self._reach(s)
-            self.findings += findings(s, await lease.read(self.kube, namespace(obj), uid(obj)))
+            self.findings += findings(s, await lease.read(self.kube, namespace(obj), uid(obj)), self.kube.now())
         except (Refused, ApiError) as error:
             if isinstance(error, ApiError) and error.status == 403:
                 raise

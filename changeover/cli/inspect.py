@@ -1,5 +1,7 @@
 """status, history and logs. They read Kubernetes, and need no Temporal."""
 
+from datetime import datetime
+
 from changeover.api.errors import Refused
 from changeover.cli import show
 from changeover.cli.options import OBJECT, Invocation, command, target
@@ -8,9 +10,9 @@ from changeover.kube import secrets
 from changeover.kube.snapshot import find, snapshot
 from changeover.lock import lease
 from changeover.lock.findings import findings, waits
-from changeover.objects import Obj, now, ref, uid
+from changeover.lock.record import LockRecord
+from changeover.objects import Obj, ref, uid
 from changeover.plans.suspend import paused
-from changeover.records import LockRecord
 from changeover.words import count, some, span
 
 
@@ -22,7 +24,7 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
             await snapshot(kube, obj, references=True),
             await lease.read(kube, call.namespace, uid(obj)),
         )
-    report = _report(s, record)
+    report = _report(s, record, kube.now())
     lines = [f"{ref(obj)} is {report['state']}, with {count(report['pods'], 'pod')} and {count(report['gpus'], 'GPU')}"]
     lines += [f"{key}: {report[key]}" for key in ("waiting", "operation", "last") if report[key]]
     lines += [f"waiting: {wait}" for wait in report["waits"]]
@@ -31,7 +33,7 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
     call.answer(report, "\n".join(lines))
 
 
-def _report(s: Snapshot, record: LockRecord | None) -> Obj:
+def _report(s: Snapshot, record: LockRecord | None, now: datetime) -> Obj:
     state: str = kind_of(s.target["kind"]).state(s)
     waiting = some(pods.why_not_ready(pod) for pod in s.pods if state == "starting" and not pods.ready(pod))
     if state == "suspended" and s.pods:
@@ -42,19 +44,20 @@ def _report(s: Snapshot, record: LockRecord | None) -> Obj:
         )
     elif state == "suspended" and not is_suspended(s.target):
         state = "stuck"
-    op, last = record and record.holder, record.past[-1] if record and record.past else None
-    began = span((now() - op.result.started_at).total_seconds()) if op else ""
+    holder, last = record and record.holder, record.past[-1] if record and record.past else None
+    began = span(max(0, (now - holder.claim.joined).total_seconds())) if holder and holder.claim.joined else ""
     return {
         "state": state,
         "pods": len(s.pods),
         "gpus": pods.gpus_held(s.pods),
         "waiting": waiting,
-        "operation": op and f"{op.action}, {op.phase}, begun {began} ago ({op.ticket.workflow_id})",
-        "waits": waits(record),
-        "queued": [ticket.workflow_id for ticket in record.queue] if record else [],
+        "operation": holder
+        and f"{holder.result.operation}, {holder.phase}, begun {began} ago ({holder.claim.workflow_id})",
+        "waits": waits(record, now),
+        "queued": [claim.workflow_id for claim in record.queue] if record else [],
         "last": last and f"{last.operation} {last.outcome}: {last.summary}",
         "drift": runtime.drift(s, runtime.live_runtime(s)),
-        "findings": findings(s, record),
+        "findings": findings(s, record, now),
     }
 
 

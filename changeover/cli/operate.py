@@ -32,7 +32,7 @@ async def print_plan(call: Invocation, request: ObjectRequest, *, answer: bool) 
         changes = difference(obj["spec"], await planning.wanted_spec(kube, obj, request, when)) if plan.roll else ""
         record = await lease.read(kube, request.namespace, obj["metadata"]["uid"])
     if record and record.holder:
-        plan.notes.append(f"it would first wait for {record.holder.ticket.workflow_id}, and then plan again")
+        plan.notes.append(f"it would first wait for {record.holder.claim.workflow_id}, and then plan again")
     effect = plan.roll.effect if plan.roll else None
     lines = [changes] * bool(changes) + [f"{request.action} {request.target}: {plan.idle or effect or 'the plan'}"]
     lines += [f"  {line}" for line in work]

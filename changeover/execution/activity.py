@@ -1,7 +1,4 @@
-"""What a step is, and how one is run: fenced by the Lease, and retried on passing faults.
-
-Temporal's worker and `changeover release` both run steps through `perform`.
-"""
+"""Defines an activity, and runs one. Temporal's worker and `changeover release` both run them through `perform`."""
 
 import asyncio
 import logging
@@ -9,19 +6,21 @@ import math
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Literal
+from dataclasses import dataclass, replace
+from typing import Any, Generic, Literal, TypeVar, get_type_hints
 
-from changeover.api.errors import Failed, Refused
-from changeover.kinds import Kind, Snapshot, kind_of, pods, ray
-from changeover.kube.client import ApiError, Kube
-from changeover.kube.snapshot import Gone, snapshot, target_query
-from changeover.kube.view import Check, Reader, View
-from changeover.lock import lease
-from changeover.objects import Obj, Query, now, uid
-from changeover.ray.agent import Agent, Task
-from changeover.ray.dashboard import Ray
-from changeover.records import RENEW, ObjectRef, Operation, Wait
+from pydantic import BaseModel
+
+from changeover.api.errors import Failed, Refused, Superseded
+from changeover.api.results import Data
+from changeover.execution import conversion  # noqa: F401 (it lets Temporal carry these types)
+from changeover.execution.context import Context
+from changeover.kube.client import ApiError
+from changeover.kube.snapshot import Gone
+from changeover.lock.cleanups import AnyCleanup, Cleanup, DeletePods
+from changeover.lock.facts import PodsGone
+from changeover.lock.held import LockLost
+from changeover.lock.record import RENEW, Phase, Wait
 from changeover.redaction import redact
 
 log = logging.getLogger(__name__)
@@ -29,150 +28,122 @@ log = logging.getLogger(__name__)
 PATIENCE = 60.0
 """Before the commit point, how long a fault may last before the operation gives up. After it, for ever."""
 
+In = TypeVar("In", bound=BaseModel)
+Out = TypeVar("Out")
 
-@dataclass
-class Context:
-    kube: Kube
-    op: Operation
-    say: Callable[[str], None] = lambda _: None
-    """Tells whoever is watching what the step waits for."""
-    lease: Obj | None = None
-    began: float = field(default_factory=time.monotonic)
-    """When the step was first scheduled, on the monotonic clock, so that a retry does not restart its clock."""
 
-    @property
-    def kind(self) -> Kind:
-        return kind_of(self.op.result.target)
+class NotYet(Exception):
+    """Raised by a short check, with what it waits for. Its workflow sleeps on a timer, and then asks again."""
 
-    async def target(self, reader: Reader | None = None) -> Obj:
-        found = await (reader or self.kube).list(target_query(self.op.result.target, self.op.namespace))
-        if not found or uid(found[0]) != self.op.uid:
-            raise Gone
-        return found[0]
 
-    async def look(self, reader: Reader | None = None, *, references: bool = False) -> Snapshot:
-        return await snapshot(reader or self.kube, await self.target(reader), references=references)
+ERRORS = {error.__name__: error for error in (Refused, Failed, Superseded, LockLost)}
+"""Those that a workflow can tell apart, by their type in Temporal."""
 
-    async def pods(self, selectors: list[str], reader: Reader | None = None) -> list[Obj]:
-        queries = (Query("Pod", self.op.namespace, labels=labels) for labels in selectors)
-        return [pod for where in queries for pod in await (reader or self.kube).list(where)]
 
-    async def cluster_pods(self, cluster: ObjectRef, reader: Reader | None = None) -> list[Obj]:
-        return await self.pods([ray.selector([cluster.name])], reader)
+class Reply(Data, Generic[Out]):
+    """What Temporal stores of an activity that did not fail."""
 
-    async def reach(self, cluster: ObjectRef, reader: Reader | None = None) -> Ray | None:
-        """The cluster's dashboard. None if it has no running head."""
-        head = ray.head(await self.cluster_pods(cluster, reader), cluster.name)
-        running = head and not pods.ended(head) and head["status"].get("podIP")
-        return await Ray.connect(self.kube, head) if head and running else None
-
-    async def stop_agent(self, cluster: ObjectRef, task: Task) -> None:
-        """If Ray can be reached. An agent that is left behind does no harm, and ends with its cluster."""
-        with suppress(ApiError):
-            if found := await self.reach(cluster):
-                await Agent(found, self.op.id, task).stop()
-
-    async def until(self, check: Check, timeout: float = math.inf, poll: float = 5) -> str | None:
-        async with View(self.kube) as view:
-            return await view.until(check, self.say, timeout, poll)
-
-    async def save(self) -> None:
-        self.lease = await lease.save(self.kube, self.op, self.lease)
-
-    def left(self, seconds: float) -> float:
-        """What remains of a time that counts from the start of this step."""
-        return seconds - (time.monotonic() - self.began)
+    value: Out | None = None
+    waiting_for: str | None = None
+    """Set instead of `value` if the activity raised NotYet, or was interrupted."""
+    uid: str = ""
+    """The target's, which the first activity finds."""
+    notes: list[str] = []
+    to_undo: list[AnyCleanup] | None = None
+    """A copy of the lock's cleanups before the commit point, in case someone deletes the Lease."""
 
 
 @dataclass(frozen=True)
-class Step:
-    run: Callable[[Context], Awaitable[None]]
+class Activity(Generic[In, Out]):
+    function: Callable[[Context, In], Awaitable[Out]]
     summary: str
-    waits: bool
-    """A cancel abandons a step that waits. Any other runs to its end first."""
-    fenced: bool
-    """Whether it may run only while the lock is still its operation's."""
-    stored_as: str
-    """Its name in histories and metrics, which stays when its function is renamed."""
+    """What the CLI and the history UI show."""
+    needs_lock: bool
+    input_type: type[In]
+    reply_type: type[Reply[Out]]
 
     @property
     def name(self) -> str:
-        return f"changeover.{self.stored_as}"
+        return f"changeover.{self.function.__name__}"
 
 
-STEPS: list[Step] = []
+ACTIVITIES: list[Activity[Any, Any]] = []
 
 
-def step(
-    summary: str, *, waits: bool = False, fenced: bool = True, stored_as: str = ""
-) -> Callable[[Callable[[Context], Awaitable[None]]], Step]:
-    def register(run: Callable[[Context], Awaitable[None]]) -> Step:
-        STEPS.append(Step(run, summary, waits, fenced, stored_as or run.__name__))
-        return STEPS[-1]
+def activity(
+    summary: str, *, needs_lock: bool = True
+) -> Callable[[Callable[[Context, In], Awaitable[Out]]], Activity[In, Out]]:
+    def register(function: Callable[[Context, In], Awaitable[Out]]) -> Activity[In, Out]:
+        _, input_type, output_type = get_type_hints(function).values()
+        ACTIVITIES.append(Activity(function, summary, needs_lock, input_type, Reply[output_type]))  # type: ignore[valid-type]
+        return ACTIVITIES[-1]
 
     return register
 
 
-async def perform(step: Step, kube: Kube, op: Operation, say: Callable[[str], None], began: float) -> Operation:
-    """Raises only Refused, Failed and Overtaken."""
-    kube.admit(op.namespace)
+async def perform(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
+    """Runs an activity, again after each fault that may pass. Raises only Refused, Failed, NotYet and LockLost."""
+    ctx.kube.admit(ctx.op.namespace)
     delay, failing_since, last_failure = 0.0, 0.0, -math.inf
     while True:
-        ctx = Context(kube, op.model_copy(deep=True), say, began=began)
         try:
-            await _attempt(step, ctx)
+            return await _attempt(activity, ctx, order.model_copy(deep=True))
         except ApiError as error:
             if time.monotonic() - last_failure > 30:
                 delay, failing_since = 0.02, time.monotonic()
             last_failure = time.monotonic()
-            if not op.must_finish and (not error.transient or last_failure - failing_since > PATIENCE):
-                raise (Refused if op.phase == "queued" else Failed)(str(error)) from None
-            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s: %s", step.name, error)
-            say(f"trying again: {error}")
+            if not ctx.op.phase.must_finish and (not error.transient or last_failure - failing_since > PATIENCE):
+                raise (Refused if ctx.op.phase is Phase.QUEUED else Failed)(str(error)) from None
+            log.log(logging.DEBUG if error.status == 409 else logging.WARNING, "%s: %s", activity.name, error)
+            ctx.say(f"trying again: {error}")
             await asyncio.sleep(max(delay, error.retry_after))
             delay = min(delay * 2, 3)
         except Gone:
             raise Failed("it was deleted meanwhile") from None
         except (Refused, Failed) as error:
-            if ctx.op.phase not in ("committing", "committed"):
+            if not _keeps_pods_alive(ctx):
                 raise
-            say(f"trying again: {error}")  # our finalizer keeps pods alive, so it may not give up
+            ctx.say(f"trying again: {error}")
             await asyncio.sleep(3)
-        else:
-            return ctx.op
 
 
-async def _attempt(step: Step, ctx: Context) -> None:
-    """Runs the step once. Meanwhile it renews the lock, and leaves there what the step waits for."""
-    tell, said = ctx.say, ""
+def _keeps_pods_alive(ctx: Context) -> bool:
+    """If so, giving up would leave GPUs behind our finalizer."""
+    return bool(ctx.lock.holder.owed(DeletePods)) and not ctx.lock.holder.fact(PodsGone)
+
+
+async def _attempt(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
+    """Runs it once. Meanwhile this renews the lock, and leaves there what the activity waits for."""
+    if not activity.needs_lock:
+        return await activity.function(ctx, order)
+    said = ""
 
     def say(text: str) -> None:
         nonlocal said
         said = text
-        tell(text)
+        ctx.say(text)
 
-    async def keep(text: str, cause: Literal["wait", "fault", "denial"] = "wait") -> None:
-        reason = redact(f"{step.summary}: {text}" if text else step.summary)
-        wait = Wait(step=step.name, reason=reason, cause=cause, since=now(), seen=now())
-        await lease.keep(ctx.kube, ctx.op, step.name, wait)
+    def wait(text: str, cause: Literal["wait", "fault", "denial"] = "wait") -> Wait:
+        reason, now = redact(f"{activity.summary}: {text}" if text else activity.summary), ctx.kube.now()
+        return Wait(step=activity.name, reason=reason, cause=cause, since=now, seen=now)
 
-    ctx.say = say
-    if step.fenced:
-        ctx.op, ctx.lease = await lease.keep(ctx.kube, ctx.op, step.name)
-    work = asyncio.ensure_future(step.run(ctx)) if step.fenced else None
+    await ctx.lock.load(activity.name, wait("") if ctx.op.claim.idle_seconds else None)
+    if isinstance(order, Cleanup):
+        ctx.lock.skip_to(order)
+    work = asyncio.ensure_future(activity.function(replace(ctx, say=say), order))
     try:
-        while work and not (await asyncio.wait([work], timeout=RENEW.total_seconds() / 3))[0]:
+        while not (await asyncio.wait([work], timeout=RENEW.total_seconds() / 3))[0]:
             with suppress(ApiError):
-                await keep(said)
-        await (work or step.run(ctx))
+                await ctx.lock.keep(wait(said))
+        return work.result()
     except (ApiError, Refused, Failed) as error:
         passing = isinstance(error, ApiError) and error.transient
-        retried = ctx.op.must_finish if isinstance(error, ApiError) else ctx.op.phase in ("committing", "committed")
-        if ctx.op.uid and (ctx.left(RENEW.total_seconds()) <= 0 if passing else retried):
-            with suppress(ApiError, Refused, lease.Overtaken, TimeoutError):
+        retried = ctx.op.phase.must_finish if isinstance(error, ApiError) else _keeps_pods_alive(ctx)
+        if ctx.left(RENEW.total_seconds()) <= 0 if passing else retried:
+            with suppress(ApiError, Refused, LockLost, TimeoutError):
                 async with asyncio.timeout(3):  # an API server that is down must not delay the next attempt
-                    await keep(f"trying again: {error}", "fault" if passing else "denial")
+                    await ctx.lock.keep(wait(f"trying again: {error}", "fault" if passing else "denial"))
         raise
     finally:
-        if work:
-            work.cancel()
+        work.cancel()
+        await asyncio.gather(work, return_exceptions=True)  # so that it cannot write once its cleanup has begun

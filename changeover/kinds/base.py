@@ -145,7 +145,7 @@ class Revivable(Kind):
 
     @abstractmethod
     def revive(self, s: Snapshot, *, queued: bool, adopt: bool) -> Plan:
-        """A plan with `revive` set, and `stop` if pods are left to tear down. Raises Refused if it is not safe."""
+        """A plan with `start.revive`, and `stop` if pods are left to tear down. Raises Refused if it is not safe."""
 
     def why_not_revive(self, s: Snapshot) -> str | None:
         """With the old run removed, what the operator must still notice before the failure is cleared."""

@@ -4,7 +4,7 @@ from changeover.kinds import indexes, pods
 from changeover.kinds.base import WATCH, Revivable, Right, Snapshot, State, spec_suspend
 from changeover.kinds.job import size
 from changeover.objects import Obj, Patch, Query, condition, deleting, dig, is_true, name, namespace, uid
-from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
+from changeover.records import ObjectRef, Plan, Revival, Start, Stop, SuspendRecord
 
 _GROUP = "jobset.x-k8s.io"
 NAME = "jobset.sigs.k8s.io/jobset-name"
@@ -107,7 +107,7 @@ class JobSet(Revivable):
         revival = Revival(failure=failure, spec={"suspend": True}, mark=mark, remove=list(map(ObjectRef.of, replaced)))
         # JobSet deletes the Jobs that still run when it fails, and with them the record of their indexes.
         lost = "any Job that had not completed starts again from its first index"
-        return Plan(revive=revival, notes=[*indexes.notes(finished), lost])
+        return Plan(start=Start(revive=revival), notes=[*indexes.notes(finished), lost])
 
     def why_not_revive(self, s: Snapshot) -> str | None:
         """A controller whose cache still held the failed Job would fail the JobSet again."""

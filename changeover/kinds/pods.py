@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from datetime import datetime
 
 from changeover.objects import Obj, age, condition, deleting, dig, finalizers, is_true, name
 
@@ -109,10 +110,10 @@ def why_not_ready(pod: Obj) -> str:
     return f"pod {name(pod)} is not ready: {waiting_reason(pod) or dig(pod, 'status', 'phase')}"
 
 
-def why_not_gone(pod: Obj) -> str:
+def why_not_gone(pod: Obj, now: datetime) -> str:
     text = f"pod {name(pod)} on node {dig(pod, 'spec', 'nodeName', default='(none)')}"
     if finalizers(pod):
         text += f", with finalizer {', '.join(finalizers(pod))}"
-    if deleting(pod) and age(pod["metadata"]["deletionTimestamp"]) > 10:
+    if deleting(pod) and age(pod["metadata"]["deletionTimestamp"], now) > 10:
         text += ", is past its grace; check the node or the finalizer's owner, since we never force a delete"
     return text

@@ -5,7 +5,7 @@ from changeover.api.errors import Refused
 from changeover.kinds import ray
 from changeover.kinds.base import WATCH, Revivable, Right, Snapshot, State, spec_suspend
 from changeover.objects import Obj, Patch, Query, deleting, dig, finalizers, name, namespace, uid, walk
-from changeover.records import ObjectRef, Plan, Revival, Stop, SuspendRecord
+from changeover.records import ObjectRef, Plan, Revival, Start, Stop, SuspendRecord
 
 _STATES: dict[str, State] = {
     "Waiting": "running",
@@ -133,7 +133,7 @@ class RayJob(ray.ClusterOwner, Revivable):
             revival.spec["suspend"] = True
         if _interactive(s.target) and s.target["spec"].get("jobId"):
             revival.spec["jobId"] = None
-        return Plan(revive=revival, stop=stop if s.parts or s.pods else None)
+        return Plan(start=Start(revive=revival), stop=stop if s.parts or s.pods else None)
 
     def clear_failure(self, s: Snapshot) -> Patch:
         patch = _write_status(s.target, "Suspending" if spec_suspend(s.target) else "Retrying")

@@ -6,7 +6,6 @@ import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
 from datetime import datetime
-from email.utils import parsedate_to_datetime
 from typing import Any, NamedTuple, Self
 from urllib.parse import quote
 
@@ -18,6 +17,7 @@ from changeover import metrics, names
 from changeover.api.errors import Refused
 from changeover.kinds import RESOURCES
 from changeover.kube import kubeconfig
+from changeover.kube.clock import ServerClock
 from changeover.kube.login import log_in
 from changeover.objects import Obj, Patch, Query, dig, query, ref, uid
 from changeover.redaction import redact
@@ -71,8 +71,7 @@ class Kube:
         """When the user last ran a command. Before it, they may have signed their exec plugin in as someone else."""
         self._login_follows = 0.0
         self._login_failure: str | None = None
-        self._server_date: tuple[str, float] | None = None
-        """The Date header of the API server's last reply, and when that came."""
+        self._clock = ServerClock()
         self._lock = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
@@ -215,10 +214,11 @@ class Kube:
 
     async def read(self, call: Call) -> Reply:
         """Raises what the API server refuses. An error status from a pod, through the proxy, is a reply."""
+        sent = time.monotonic()
         async with self._open(call) as response:
             reply = Reply(response.status, await response.read())
         if "/proxy/" not in call.path and "Date" in response.headers:
-            self._server_date = response.headers["Date"], time.monotonic()
+            self._clock.adjust(response.headers["Date"], time.monotonic() - sent)
         status = _status(reply) if reply.status >= 400 else None
         if status or (reply.status >= 400 and "/proxy/" not in call.path):
             message = dig(status, "message") or f"{call.method} {call.path}: HTTP {reply.status}"
@@ -226,12 +226,9 @@ class Kube:
             raise ApiError(reply.status, redact(message, call.body), float(delay) if delay.isdigit() else 0)
         return reply
 
-    def age(self, timestamp: str) -> float:
-        """The seconds since a time that the cluster wrote down, by the cluster's clock and not by this machine's."""
-        assert self._server_date
-        date, received = self._server_date
-        then = (parsedate_to_datetime(date) - datetime.fromisoformat(timestamp)).total_seconds()
-        return max(0, then + time.monotonic() - received)
+    def now(self) -> datetime:
+        """The time by the API server's clock, to within a second."""
+        return self._clock.now()
 
     async def path(self, where: Query) -> str:
         version = await self._version(where.kind)

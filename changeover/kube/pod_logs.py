@@ -6,7 +6,7 @@ from datetime import datetime
 
 from changeover.api.errors import Refused
 from changeover.kube.client import ApiError, Kube
-from changeover.objects import Obj, age, annotation, name, now
+from changeover.objects import Obj, age, annotation, name
 from changeover.plans import containers
 from changeover.plans.work import Work
 from changeover.records import Saving
@@ -38,8 +38,10 @@ async def history(kube: Kube, running: list[Obj], saving: Saving) -> Work:
         if error.transient:
             raise
         raise Refused(f"--checkpoint-log needs its pods' logs: {error}") from None
-    last = max(0, now().timestamp() - max(times)) if times else None
-    loss = last if last is not None else max((age(pod["status"]["startTime"]) for pod in running), default=0)
+    last = max(0, kube.now().timestamp() - max(times)) if times else None
+    loss = (
+        last if last is not None else max((age(pod["status"]["startTime"], kube.now()) for pod in running), default=0)
+    )
     ready = saving.max_loss == "any" or loss <= saving.max_loss
     return Work(periodic=True, age=last, times=times, loss=loss, ready=ready)
 

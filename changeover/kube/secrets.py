@@ -57,26 +57,32 @@ async def stage(kube: Kube, target: Obj, request: ObjectRequest) -> ObjectReques
     return request.parse(public | {"staged": name(staged), "uid": uid(target)})
 
 
-async def unstage(kube: Kube, request: ObjectRequest) -> ObjectRequest:
-    """The request, with its private fields put back."""
-    if not request.staged:
-        return request
-    secret = await kube.get(Query("Secret", request.namespace, request.staged))
+async def staged_fields(kube: Kube, namespace: str, staged: str | None) -> Obj:
+    """A request's private fields, from the Secret that it names."""
+    if not staged:
+        return {}
+    secret = await kube.get(Query("Secret", namespace, staged))
     # The type keeps a request from reading, through us, a Secret that was never meant for it.
     if dig(secret, "type") != names.STAGED:
-        raise Refused(f"there is no Secret {request.staged} of type {names.STAGED}")
+        raise Refused(f"there is no Secret {staged} of type {names.STAGED}")
     values: Obj = _decode(secret)
-    if stray := values.keys() - set(request.private):
-        raise Refused(f"secret/{request.staged} has the unknown key {stray.pop()}; use {', '.join(request.private)}")
+    if stray := values.keys() - set(ObjectRequest.private):
+        raise Refused(f"secret/{staged} has the unknown key {stray.pop()}; use {', '.join(ObjectRequest.private)}")
     if "probe_header" in values:
         values["probe_header"] = values["probe_header"].strip().splitlines()
-    return request.parse(request.json_value() | values)
+    return values
 
 
-async def discard(kube: Kube, request: ObjectRequest) -> None:
+async def unstage(kube: Kube, request: ObjectRequest) -> ObjectRequest:
+    """The request, with its private fields put back."""
+    private = await staged_fields(kube, request.namespace, request.staged)
+    return request.parse(request.json_value() | private) if private else request
+
+
+async def discard(kube: Kube, namespace: str, staged: str | None) -> None:
     """Deletes a Secret that the client staged. One that the user made is theirs."""
-    where = Query("Secret", request.namespace, request.staged or "")
-    if request.staged and (secret := await kube.get(where)) and label(secret, _ONCE):
+    where = Query("Secret", namespace, staged or "")
+    if staged and (secret := await kube.get(where)) and label(secret, _ONCE):
         await kube.delete(where, uid(secret))
 
 

@@ -1,16 +1,18 @@
 """What is stuck, or about to be, and the command that mends it. `status` and `doctor` print these."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 
 from changeover import names
 from changeover.api.results import Data
 from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, rayservice, runtime
+from changeover.lock import queue
+from changeover.lock.facts import Unsuspended
+from changeover.lock.record import Claim, LockRecord
 from changeover.objects import Obj, age, deleting, dig, label, name, namespace, ref
-from changeover.records import Claim, LockRecord
 from changeover.words import some, span
 
 _STUCK_AFTER = {"wait": timedelta(minutes=10), "fault": timedelta(seconds=30), "denial": timedelta(0)}
-"""A wait counts from when its reason last changed, so a bake or a pause, which count down, are never stuck."""
+"""A wait counts from when its reason last changed, so one that counts down is never stuck."""
 
 
 class Finding(Data):
@@ -25,55 +27,69 @@ def _finding(obj: Obj, problem: str, verb: str) -> Finding:
     return Finding(object=ref(obj), namespace=namespace(obj), problem=problem, mend=mend)
 
 
-def waits(record: LockRecord | None) -> list[str]:
+def waits(record: LockRecord | None, now: datetime) -> list[str]:
     """What each operation on an object waits for, whether or not that is a worry."""
     if not record:
         return []
-    return list(filter(None, [_holder_waits(record), *(_queued(record, claim) for claim in record.queue)]))
+    return list(filter(None, [_holder_waits(record, now), *(_queued(record, claim, now) for claim in record.queue)]))
 
 
-def _holder_waits(record: LockRecord) -> str | None:
-    if not (record.holder and record.waiting) or record.holder.ticket.expired:
+def _holder_waits(record: LockRecord, now: datetime) -> str | None:
+    if not (record.holder and record.waiting) or record.holder.claim.expired(now):
         return None
     lasted = (record.waiting.seen - record.waiting.since).total_seconds()
-    return f"our {record.holder.action}{f', for {span(round(lasted))}' if lasted else ''}: {record.waiting.reason}"
+    duration = f", for {span(round(lasted))}" if lasted else ""
+    return f"our {record.holder.result.operation}{duration}: {record.waiting.reason}"
 
 
-def _queued(record: LockRecord, claim: Claim) -> str | None:
-    if not claim.renewed or claim.expired:
+def _queued(record: LockRecord, claim: Claim, now: datetime) -> str | None:
+    first = record.holder.claim if record.holder else queue.next_in_line(record, now)
+    if not (first and claim.joined) or claim.expired(now):
         return None
-    first = record.holder.ticket if record.holder else next(c for c in record.queue if not c.expired)
-    waited = span(max(0, round((claim.renewed - claim.started).total_seconds())))
+    waited = span(max(0, round((now - claim.joined).total_seconds())))
     if first is claim:
         return f"{claim.workflow_id} is next for the lock, and is planning"
-    return f"{claim.workflow_id} has waited at least {waited} for the lock, behind {first.workflow_id}"
+    return f"{claim.workflow_id} has waited {waited} for the lock, behind {first.workflow_id}"
 
 
-def lock_findings(where: str, record: LockRecord) -> list[Finding]:
+def _has_lasted(record: LockRecord) -> bool:
+    """A workflow that sleeps on a timer, for a pause or a bake, waits because it was asked to."""
+    wait, asleep = record.waiting, record.holder and record.holder.claim.idle_seconds
+    return bool(wait and wait.seen - wait.since >= _STUCK_AFTER[wait.cause] and not (asleep and wait.cause == "wait"))
+
+
+def lock_findings(where: str, record: LockRecord, now: datetime) -> list[Finding]:
     """What the lock alone shows to be stuck."""
-    holder, wait, found = record.holder, record.waiting, []
+    holder, found = record.holder, []
     named = f"{record.target} -n {where}"
 
     def add(problem: str, mend: str) -> None:
         found.append(Finding(object=record.target, namespace=where, problem=problem, mend=mend))
 
-    if holder and holder.ticket.expired:
-        add(f"our {holder.action} has its lock, and no workflow is working on it", f"changeover release {named}")
-    elif wait and wait.seen - wait.since >= _STUCK_AFTER[wait.cause] and (problem := _holder_waits(record)):
+    if holder and holder.claim.expired(now):
+        add(
+            f"our {holder.result.operation} has its lock, and no workflow is working on it",
+            f"changeover release {named}",
+        )
+    elif _has_lasted(record) and (problem := _holder_waits(record, now)):
         add(problem, f"kubectl describe {named}  # mend the cause, and the operation goes on")
     for claim in record.queue:
-        long = claim.renewed and claim.renewed - claim.started > _STUCK_AFTER["wait"]
-        if long and (problem := _queued(record, claim)):
+        long = claim.joined and now - claim.joined > _STUCK_AFTER["wait"]
+        if long and (problem := _queued(record, claim, now)):
             add(problem, f"changeover status {named}  # let the operation ahead of it end, or abort that")
     return found
 
 
-def _stuck_pods(s: Snapshot, *, starting: bool) -> list[Finding]:
+def _stuck_pods(s: Snapshot, now: datetime, *, starting: bool) -> list[Finding]:
     found = []
     for pod in s.pods:
-        if deleting(pod) and age(pod["metadata"]["deletionTimestamp"]) > 10:
-            problem = pods.why_not_gone(pod)
-        elif starting and pods.stuck(pod) and age(pod["metadata"]["creationTimestamp"]) > _STUCK_AFTER["wait"].seconds:
+        if deleting(pod) and age(pod["metadata"]["deletionTimestamp"], now) > 10:
+            problem = pods.why_not_gone(pod, now)
+        elif (
+            starting
+            and pods.stuck(pod)
+            and age(pod["metadata"]["creationTimestamp"], now) > _STUCK_AFTER["wait"].seconds
+        ):
             problem = pods.why_not_ready(pod)
         else:
             continue
@@ -82,11 +98,11 @@ def _stuck_pods(s: Snapshot, *, starting: bool) -> list[Finding]:
     return found
 
 
-def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
+def findings(s: Snapshot, record: LockRecord | None, now: datetime) -> list[Finding]:
     target, kind, jobset = s.target, kind_of(s.target["kind"]), s.one("JobSet")
-    found = lock_findings(namespace(target), record) if record else []
+    found = lock_findings(namespace(target), record, now) if record else []
     if record and record.holder:
-        return found + _stuck_pods(s, starting=record.holder.phase == "starting")
+        return found + _stuck_pods(s, now, starting=bool(record.holder.fact(Unsuspended)))
     if kind.state(s) in ("finished", "failed"):
         return found
     if kind.state(s) == "invalid":
@@ -102,13 +118,13 @@ def findings(s: Snapshot, record: LockRecord | None) -> list[Finding]:
     if any(label(part, names.HOLD) for part in s.parts) or names.GATE in target["spec"].get("serveConfigV2", ""):
         found.append(_finding(target, "our finalizer, label or gate is on it, and no workflow is running", "release"))
     elif rayservice.active(target) and len(clusters := s.all("RayCluster")) > 1:
-        found.append(_two_clusters(target, clusters))
-    return found + _stuck_pods(s, starting=False)
+        found.append(_two_clusters(target, clusters, now))
+    return found + _stuck_pods(s, now, starting=False)
 
 
-def _two_clusters(service: Obj, clusters: list[Obj]) -> Finding:
+def _two_clusters(service: Obj, clusters: list[Obj], now: datetime) -> Finding:
     extra = next(cluster for cluster in clusters if name(cluster) != rayservice.active(service))
-    waited = span(age(extra["metadata"]["creationTimestamp"]))
+    waited = span(age(extra["metadata"]["creationTimestamp"], now))
     if name(extra) == rayservice.pending(service):
         problem = f"two clusters: {name(extra)} has been pending for {waited}, with no deadline"
         mend = f"kubectl edit {ref(service)} -n {namespace(service)}  # mend or revert the spec"

@@ -68,7 +68,7 @@ async def guard_is_done(kube: Kube, cluster: Obj, cap: float) -> bool:
         return False
     if not kind_of("rayjob").unattended(Snapshot(job, [cluster])):
         return True
-    late = age(cluster["metadata"]["deletionTimestamp"]) > cap
+    late = age(cluster["metadata"]["deletionTimestamp"], kube.now()) > cap
     return late and not await _working(kube, namespace(cluster), uid(job))
 
 

@@ -3,17 +3,16 @@
 A wait rides on the renewal, so a short step writes nothing for it.
 """
 
-from changeover.objects import now
-from changeover.records import RENEW, LockRecord, Wait
+from changeover.lock.record import RENEW, LockRecord, Wait
 
 
 def _supersedes(wait: Wait, old: Wait | None, *, renewing: bool) -> bool:
     if not old or old.step != wait.step:
         return renewing or wait.cause != "wait"
     if wait.cause != "wait":
-        return old.cause == "wait" or now() - old.seen > RENEW
+        return old.cause == "wait" or wait.seen - old.seen > RENEW
     # An attempt may wait for a while before it fails again, and the failure is what matters.
-    return renewing and (old.cause == "wait" or now() - old.seen > 2 * RENEW)
+    return renewing and (old.cause == "wait" or wait.seen - old.seen > 2 * RENEW)
 
 
 def note(record: LockRecord, wait: Wait, *, renewing: bool) -> bool:

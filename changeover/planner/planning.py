@@ -11,7 +11,7 @@ from changeover.kinds import Snapshot, ray
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import snapshot
-from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, now, uid
+from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
 from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
@@ -43,8 +43,8 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
         plan = plan_guard(s, request, await _exposure(kube, s) if serves else None)
         if plan.stop and (cluster := s.one("RayCluster")):
             # Urgent work has been waiting since the cluster was deleted, not since we noticed.
-            waited = kube.age(cluster["metadata"]["deletionTimestamp"])
-            plan.stop.deadline = now() + timedelta(seconds=plan.stop.timeout - waited)
+            deleted = datetime.fromisoformat(cluster["metadata"]["deletionTimestamp"])
+            plan.stop.deadline = deleted + timedelta(seconds=plan.stop.timeout)
         return plan, s
     if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
         rollout.serving_cluster(s)

@@ -36,8 +36,8 @@ def _dry_runs(kube: Kube, s: Snapshot, plan: Plan) -> Iterator[Awaitable[object]
     if stop and kind.runs_ray:
         for obj in (*[part for part in s.parts if stop.holds][:1], *s.pods[:1]):
             yield kube.delete(query(obj), uid(obj), dryRun=["All"])
-    if plan.revive:
-        yield kube.send_patch(s.target, {"spec": plan.revive.spec}, dry_run=True)
+    if plan.start and plan.start.revive:
+        yield kube.send_patch(s.target, {"spec": plan.start.revive.spec}, dry_run=True)
         yield kube.send_patch(s.one("JobSet") or s.target, {}, status=True, dry_run=True)
     elif plan.start and not (stop and not stop.spec):
         spec = {"active": True} if s.workload else start_spec(s)

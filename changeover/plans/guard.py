@@ -7,7 +7,7 @@ from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, rayservice
 from changeover.objects import Obj, dig, label, name
 from changeover.plans.rollout import new_cluster_plan, serving_cluster
 from changeover.plans.suspend import give_notice, leave_to_kubelet, timeout, with_annotations
-from changeover.records import ObjectRef, Plan, Roll, Stop, SuspendRecord
+from changeover.records import ObjectRef, Plan, Roll, Start, Stop, SuspendRecord
 
 GUARDED = f"{names.GUARD}=true"
 
@@ -23,7 +23,7 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
     if rayservice.pending(s.target):
         public = checks(s.target).model_copy(update={"probe_body": None, "probe_header": []})
         roll = Roll(effect="new cluster", old=ObjectRef.of(serving_cluster(s)), ours=False, checks=public)
-        roll.new = next((ObjectRef.of(c) for c in s.parts if name(c) == rayservice.pending(s.target)), None)
+        roll.pending = next((ObjectRef.of(c) for c in s.parts if name(c) == rayservice.pending(s.target)), None)
         return new_cluster_plan(s, roll, s.target["spec"], exposure)
     if s.one("RayCluster"):
         return _finish_suspend(s, request)
@@ -34,7 +34,9 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
         return plan
     if not kueue.admitted(s):
         return Plan(idle="Kueue has not admitted it")
-    return Plan(start=True, steps=["make the JobSet follow"], notes=kind.check_start(s, SuspendRecord.on(s.target)))
+    return Plan(
+        start=Start(ours=False), steps=["make the JobSet follow"], notes=kind.check_start(s, SuspendRecord.on(s.target))
+    )
 
 
 def _finish_suspend(s: Snapshot, request: Guard) -> Plan:

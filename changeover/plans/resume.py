@@ -9,7 +9,7 @@ from changeover.objects import Obj, Patch, dig, name, ref
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.plans.revive import plan_revive
 from changeover.plans.suspend import paused, plan_suspend
-from changeover.records import Plan, SuspendRecord
+from changeover.records import Plan, Start, SuspendRecord
 from changeover.words import some
 
 
@@ -21,10 +21,11 @@ def plan_resume(s: Snapshot, request: Resume | Restart, *, after_stop: bool = Fa
     kueue.check_start(s)
     if kueue.between(s) and not after_stop:
         raise Refused("Kueue has stopped it, and its pods have not followed; use `changeover restart`")
-    plan = Plan(start=True, notes=runtime.drift(s, runtime.live_runtime(s)))
-    if request.adopt_runtime:
-        plan.adopt = _adopt(s, suspended=after_stop or paused(s))
-    if plan.adopt is not None:
+    adopt = _adopt(s, suspended=after_stop or paused(s)) if request.adopt_runtime else None
+    plan = Plan(
+        start=Start(adopt=adopt, timeout=request.ready_timeout), notes=runtime.drift(s, runtime.live_runtime(s))
+    )
+    if adopt is not None:
         _add_adoption(s, plan)
     elif state == "running" and not (after_stop or mark or is_suspended(s.target)) and kueue.admitted(s):
         return Plan(idle="already running", notes=plan.notes)
@@ -66,6 +67,8 @@ def plan_restart(s: Snapshot, request: Restart) -> Plan:
     notes = [note for note in stop.notes if note not in indexes.notes(indexes.finished(s))]
     start.stop, start.steps, start.notes = stop.stop, stop.steps + start.steps, notes + start.notes
     start.unseen = stop.unseen
+    assert start.start
+    start.start.after_stop = bool(stop.stop)
     return start
 
 
@@ -73,7 +76,8 @@ def _restart_failed(s: Snapshot, request: Restart) -> Plan:
     check_target(s)
     adopt = _adopt(s, suspended=True) if request.adopt_runtime else None
     plan = plan_revive(s, request)
-    plan.start, plan.adopt = True, adopt
+    assert plan.start
+    plan.start.adopt, plan.start.after_stop, plan.start.timeout = adopt, bool(plan.stop), request.ready_timeout
     plan.notes += runtime.drift(s, runtime.live_runtime(s))
     if adopt is None:
         plan.notes += kind_of(request.target).check_start(s, SuspendRecord.on(s.target))

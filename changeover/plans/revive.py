@@ -17,7 +17,7 @@ def plan_revive(s: Snapshot, request: Restart) -> Plan:
     if queued and request.adopt_runtime:
         raise Refused("Kueue could start it before its JobSet is replaced; restart it first, and then adopt")
     plan = kind.revive(s, queued=queued, adopt=request.adopt_runtime)
-    revival = plan.revive
+    revival = plan.start and plan.start.revive
     assert revival
     # Kueue never looks at a job again while it has a finished Workload.
     revival.queued, revival.remove = queued, [*revival.remove, *map(ObjectRef.of, s.workloads)]

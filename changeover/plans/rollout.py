@@ -54,7 +54,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
     check_git(s.target, {field: changed.get(field) for field in merge_patch(before, changed)})
     checks = Checks.parse(request.model_dump(include=set(Checks.model_fields) - set(request.private)))
     roll = Roll(effect=effect, old=ObjectRef.of(old), checks=checks, ready_timeout=request.ready_timeout)
-    roll.generation = s.target["metadata"]["generation"]
+    roll.generation, roll.staged = s.target["metadata"]["generation"], request.staged
     if effect != "new cluster":
         grows = len(ray.groups(after["rayClusterConfig"])) > len(ray.groups(before["rayClusterConfig"]))
         if grows and before.get("serveConfigV2") != after.get("serveConfigV2"):

@@ -39,6 +39,17 @@ def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
     return plan
 
 
+def refreshed(s: Snapshot, stop: Stop, *, restart: bool) -> Stop:
+    """The same stop, for the objects as they are now. A job can end or retry while we wait for its checkpoint."""
+    kind = kind_of(s.target["kind"])
+    if (state := kind.state(s)) in ("finished", "failed"):
+        raise Refused(f"it has {state}")
+    fresh = kind.stop(s, restart=restart, notice=False)
+    if fresh.run != stop.run and stop.notice:
+        raise Refused("it began a new run meanwhile; ask again")
+    return fresh.model_copy(update={"notice": stop.notice, "timeout": stop.timeout, "saving": stop.saving})
+
+
 def paused(s: Snapshot) -> bool:
     """Whether it is meant to be suspended. A job that only waits for quota is not."""
     return is_suspended(s.target) and not (s.workload and kueue.active(s.workload))

@@ -1,20 +1,22 @@
 """Judges the cluster that is to take the traffic, by its pods and by what Ray Serve says."""
 
 import time
+from typing import Self
 
 from changeover import names
-from changeover.api.errors import Failed
-from changeover.execution.activity import Context
+from changeover.api.errors import Failed, Superseded
+from changeover.execution.context import Context
 from changeover.kinds import Snapshot, pods, ray, rayservice
 from changeover.kube.client import ApiError
 from changeover.kube.view import View
+from changeover.lock.cleanups import GoBack
 from changeover.objects import Obj, condition, dig, label, name
 from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.ray.dashboard import Ray, RayError
-from changeover.records import ObjectRef
+from changeover.records import ObjectRef, Roll
 from changeover.redaction import redact
-from changeover.serving.specs import Specs, Superseded, has_spec
+from changeover.serving.specs import Specs, has_spec
 from changeover.words import some
 
 NAMING_SECONDS = 60.0
@@ -23,19 +25,27 @@ UNDEPLOYED_SECONDS = 30.0
 """KubeRay only logs a configuration that Ray rejects. After this long we send it ourselves, to learn that."""
 
 
+async def remove_gate(ctx: Context, cluster: ObjectRef, service: Obj) -> None:
+    """Takes it out of Ray. For a gate that is not in the spec."""
+    if found := await ctx.reach(cluster):
+        await found.open_gate(service["spec"])
+
+
 class Candidate:
     """The cluster that is to take the traffic, and what it still lacks."""
 
-    def __init__(self, ctx: Context, specs: Specs | None) -> None:
-        self.ctx, self.roll, self.specs = ctx, ctx.op.roll, specs
+    def __init__(self, ctx: Context, roll: Roll, cluster: ObjectRef | None, specs: Specs | None) -> None:
+        self.ctx, self.roll, self.cluster, self.specs = ctx, roll, cluster, specs
         self.serving: list[Obj] = []
+        self.endpoints = 1
         self._naming_seconds = min(NAMING_SECONDS, self.roll.ready_timeout)
         self._ray: Ray | None = None
         self._reached = self._deployed = float("-inf")
 
     @classmethod
-    async def load(cls, ctx: Context) -> "Candidate":
-        return cls(ctx, await Specs.load(ctx) if ctx.op.roll.ours else None)
+    async def load(cls, ctx: Context, roll: Roll, cluster: ObjectRef | None = None) -> Self:
+        back = ctx.lock.holder.owed(GoBack)
+        return cls(ctx, roll, cluster or (back.new if back else None), await Specs.load(ctx) if roll.ours else None)
 
     async def look(self, view: View) -> Snapshot:
         """Raises Superseded if the rollout is no longer the one that we began."""
@@ -47,30 +57,30 @@ class Candidate:
         elif not guarded(s.target):
             raise Superseded(f"its {names.GUARD} label was removed")
         in_use = (rayservice.pending(s.target), rayservice.active(s.target))
-        if self.roll.new and self.roll.new.name not in in_use:
-            raise Superseded(f"KubeRay has given {self.roll.new.name} up")
+        if self.cluster and self.cluster.name not in in_use:
+            raise Superseded(f"KubeRay has given {self.cluster.name} up")
         if condition(s.target, "Ready").get("reason") == "ValidationFailed":
             raise Failed(f"KubeRay rejects the spec: {redact(condition(s.target, 'Ready')['message'], s.target)}")
         return s
 
     async def behind_gate(self, view: View) -> str | None:
         s = await self.look(view)
-        if not self.roll.new and (waiting := await self._pin(s)):
+        if not self.cluster and (waiting := await self._find_cluster(s)):
             return waiting
-        assert self.roll.new
+        assert self.cluster
         if self.specs and has_spec(s.target, self.specs.withheld):
             await self.specs.shut_gate(self.ctx, replacing=self.specs.withheld)
             return "giving the new cluster its applications, and the gate"
         if self.specs and not has_spec(s.target, self.specs.gated):
             return "the gate has been opened"  # so this attempt has been abandoned, and must not shut it
-        if rayservice.active(s.target) == self.roll.new.name:
+        if rayservice.active(s.target) == self.cluster.name:
             return None  # the guard came too late, and KubeRay has switched
         try:
-            return await self._warm(s, self.roll.new)
+            return await self._warm(s, self.cluster)
         except ApiError as error:
             return f"cannot ask Ray yet: {error}"
 
-    async def _pin(self, s: Snapshot) -> str | None:
+    async def _find_cluster(self, s: Snapshot) -> str | None:
         pending, active = rayservice.pending(s.target), rayservice.active(s.target)
         if not (self.roll.ours or pending) and active != self.roll.old.name:
             pending = active  # KubeRay made it and switched while no worker ran
@@ -82,8 +92,8 @@ class Candidate:
             )
         if not (cluster := next((c for c in s.parts if name(c) == pending), None)):
             return "waiting for KubeRay to make the new cluster"
-        self.roll.new = ObjectRef.of(cluster)
-        await self.ctx.save()
+        self.cluster = self.ctx.lock.owe(GoBack(roll=self.roll)).new = ObjectRef.of(cluster)
+        await self.ctx.lock.save()
         return None
 
     async def _warm(self, s: Snapshot, cluster: ObjectRef) -> str | None:
@@ -145,5 +155,5 @@ class Candidate:
             return waiting
         excluded = ray.head(own, cluster.name) if s.target["spec"].get("excludeHeadPodFromServeSvc") else None
         self.serving = [pod for pod in own if pods.ready(pod) and pod is not excluded]
-        self.roll.enough = max(1, sum(pod is not excluded for pod in hosting))
+        self.endpoints = max(1, sum(pod is not excluded for pod in hosting))
         return None if self.serving else "no new pod can take traffic yet"

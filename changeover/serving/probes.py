@@ -5,12 +5,13 @@ from typing import Self
 
 from changeover.api.errors import Failed
 from changeover.api.requests import Checks
-from changeover.execution.activity import Context
+from changeover.execution.context import Context
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Call, Kube
 from changeover.objects import Obj, name
 from changeover.plans import guard
 from changeover.ray.dashboard import ask_serve
+from changeover.records import Roll
 from changeover.words import some
 
 STRIKES = 3
@@ -22,12 +23,13 @@ class Prober:
         self._kube, self._checks, self._strikes = kube, checks, 0
 
     @classmethod
-    async def load(cls, ctx: Context) -> Self:
-        """With the probe's body and headers, which the operation's record leaves out."""
-        if not ctx.op.roll.ours:
+    async def load(cls, ctx: Context, roll: Roll) -> Self:
+        """With the probe's body and headers, which a plan leaves out since they may hold secrets."""
+        if not roll.ours:
             return cls(ctx.kube, guard.checks(await ctx.target()))
-        request = await secrets.unstage(ctx.kube, ctx.op.request)
-        return cls(ctx.kube, request if isinstance(request, Checks) else Checks())
+        staged = await secrets.staged_fields(ctx.kube, ctx.op.namespace, roll.staged)
+        private = {field: value for field, value in staged.items() if field in Checks.model_fields}
+        return cls(ctx.kube, Checks.parse(roll.checks.json_value() | private))
 
     async def check(self, serving: list[Obj], trouble: str = "") -> str | None:
         """None if all is well. Raises Failed at the last strike."""

@@ -6,22 +6,34 @@ from dataclasses import dataclass
 from typing import Self
 
 from changeover import names
-from changeover.api.errors import Failed
-from changeover.execution.activity import Context
+from changeover.api.errors import Superseded
+from changeover.execution.context import Context
 from changeover.kinds import rayservice
 from changeover.kube import secrets
 from changeover.kube.snapshot import Gone, target_query
+from changeover.kube.view import View
 from changeover.objects import Obj, managers, merge_patch
 from changeover.plans import serve, spelling
 
-
-class Superseded(Failed):
-    """Someone else has changed the spec. We do not fight."""
+KUBERAY_SECONDS = 10.0
+"""How long we wait for KubeRay to react before taking it to be down."""
 
 
 def has_spec(service: Obj, *specs: Obj) -> bool:
     """Whether its spec is one of these, however KubeRay or anyone else has spelled it since."""
     return service["spec"] in specs or spelling.canonical(service["spec"]) in map(spelling.canonical, specs)
+
+
+async def await_observed(ctx: Context) -> Obj:
+    """The RayService, once KubeRay has seen its spec or is plainly not running."""
+    service: Obj = {}
+
+    async def seen(view: View) -> str | None:
+        service.update(await ctx.target(view))
+        return None if rayservice.observed(service) else "waiting for KubeRay"
+
+    await ctx.until(seen, KUBERAY_SECONDS)
+    return service
 
 
 @dataclass
@@ -70,7 +82,7 @@ class Specs:
                 return None
             return {"spec": merge_patch(service["spec"], spec)}
 
-        service = await ctx.kube.edit(target_query(ctx.op.result.target, ctx.op.namespace), ctx.op.uid, change)
+        service = await ctx.kube.edit(target_query(ctx.op.target, ctx.op.namespace), ctx.op.uid, change)
         if not service:
             raise Gone
         return service

@@ -3,13 +3,15 @@
 import asyncio
 from contextlib import suppress
 
-from changeover.execution.activity import Context
+from changeover.api.results import Saved
+from changeover.execution.context import Context
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.objects import Obj
 from changeover.ray import agent
 from changeover.ray.dashboard import Ray
+from changeover.records import Stop
 from changeover.redaction import redact
 
 LINES = 200
@@ -24,9 +26,8 @@ async def keep(ctx: Context, logs: dict[str, str]) -> None:
         await secrets.save(ctx.kube, await ctx.target(), "logs", {"log": "\n".join(tails)})
 
 
-async def save_driver_logs(ctx: Context, cluster: Ray | None = None) -> None:
+async def save_driver_logs(ctx: Context, stop: Stop, saved: list[Saved], cluster: Ray | None = None) -> None:
     """The drivers' last lines are worth a moment, and never worth holding GPUs for."""
-    stop = ctx.op.stop
     assert stop.cluster
     if not stop.logs:
         return
@@ -34,11 +35,11 @@ async def save_driver_logs(ctx: Context, cluster: Ray | None = None) -> None:
         async with asyncio.timeout(3):
             if cluster := cluster or await ctx.reach(stop.cluster):
                 jobs = [stop.job] if stop.job else [j["submission_id"] for j in await agent.user_jobs(cluster, None)]
-                lost = {saved.job for saved in ctx.op.stopped.saved if saved.forced}
+                lost = {each.job for each in saved if each.forced}
                 wanted = sorted(filter(None, reversed(jobs)), key=lambda job: job not in lost)[:MOST_LOGS]
                 await keep(ctx, {job: await cluster.tail(job, LINES) for job in wanted})
     except (ApiError, TimeoutError, Gone) as error:
-        ctx.op.note(f"the driver's log could not be kept: {error or 'Ray did not answer in time'}")
+        ctx.note(f"the driver's log could not be kept: {error or 'Ray did not answer in time'}")
 
 
 async def without_secrets(ctx: Context, line: str, pod: Obj, *sources: Obj) -> str:

@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from typing import Self
 
 from changeover.api.results import Saved
-from changeover.execution.activity import Context
+from changeover.execution.context import Context
 from changeover.kinds import pods
 from changeover.kube import pod_logs
 from changeover.kube.client import ApiError
@@ -16,6 +16,7 @@ from changeover.kube.snapshot import Gone
 from changeover.objects import Obj, Query, deleting, dig, label, name, uid
 from changeover.plans import containers, endings
 from changeover.plans.endings import Ending
+from changeover.records import Stop
 from changeover.stopping import logs
 from changeover.words import count, span
 
@@ -63,22 +64,19 @@ class Watched:
 
 
 class PodWatch:
-    def __init__(self, ctx: Context) -> None:
-        self.ctx = ctx
+    def __init__(self, ctx: Context, stop: Stop) -> None:
+        self.ctx, self.stop = ctx, stop
         self.watched: dict[str, Watched] = {}
         self._changed = asyncio.Event()
         self._watches: list[asyncio.Task[None]] = []
         self._readers: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
-        op = self.ctx.op
-        queries = [Query("Pod", op.namespace, labels=labels) for labels in op.stop.pods]
+        queries = [Query("Pod", self.ctx.op.namespace, labels=labels) for labels in self.stop.pods]
         listings = [await self.ctx.kube.listing(where) for where in queries]
         for pod in (pod for listed, _ in listings for pod in listed):
             if pods.running(pod) or (deleting(pod) and pods.ended(pod)):
                 self.watched.setdefault(uid(pod), Watched(pod)).see(pod)
-        if op.phase == "planned":
-            op.stop.saving.pods = len(self.watched)
         for where, (_, version) in zip(queries, listings, strict=True):
             self._watches.append(asyncio.create_task(self._follow(where, version)))
         for pod in pod_logs.followed([each.pod for each in self.watched.values()]):
@@ -112,7 +110,7 @@ class PodWatch:
 
     async def _read_log(self, each: Watched) -> None:
         each.followed = True
-        text, params = self.ctx.op.stop.saving.log, {"container": containers.trainer(each.pod)["name"]}
+        text, params = self.stop.saving.log, {"container": containers.trainer(each.pod)["name"]}
         while True:
             try:
                 each.lines.clear()
@@ -125,11 +123,11 @@ class PodWatch:
                 return
             except ApiError as error:
                 if not error.transient or each.terminated or each.gone:
-                    self.ctx.op.note(f"a pod's log could not be read: HTTP {error.status}")
+                    self.ctx.note(f"a pod's log could not be read: HTTP {error.status}")
                     return
                 await asyncio.sleep(1)
 
-    async def record_endings(self) -> None:
+    async def endings(self) -> list[Saved]:
         """Returns when every container has ended, or should have."""
         grace = max((pods.grace(each.pod) for each in self.watched.values()), default=0)
         with suppress(TimeoutError):
@@ -143,15 +141,14 @@ class PodWatch:
         ranked = sorted(((each, each.ending()) for each in self.watched.values()), key=_severity, reverse=True)
         worst = {_group(each.pod): (each, ending) for each, ending in reversed(ranked)}
         saved = [await self._saved(each, ending) for each, ending in worst.values()]
-        if (missed := self.ctx.op.stop.saving.pods - len(self.watched)) > 0:
+        if (missed := self.stop.saving.pods - len(self.watched)) > 0:
             detail = "they went while no worker was watching"
             saved.append(self._judged(Saved(job=count(missed, "pod"), outcome="unknown", seconds=0, detail=detail)))
         with suppress(Gone):
             await logs.keep(
                 self.ctx, {name(e.pod): "\n".join(line for _, line in e.lines) for e, _ in ranked if e.followed}
             )
-        self.ctx.op.record_saved(saved)
-        await self.ctx.save()
+        return saved
 
     async def _saved(self, each: Watched, ending: Ending) -> Saved:
         saved = Saved(job=name(each.pod), outcome=ending.outcome, seconds=each.seconds, detail=ending.detail)
@@ -161,7 +158,7 @@ class PodWatch:
 
     def _judged(self, saved: Saved) -> Saved:
         """Any pod's line counts for them all, since only one rank may log it."""
-        saving, everyone = self.ctx.op.stop.saving, self.watched.values()
+        saving, everyone = self.stop.saving, self.watched.values()
         saved_at = max(filter(None, [saving.logged_at, *(each.saved_at for each in everyone)]), default=None)
         signalled_at = min(filter(None, (each.signalled_at for each in everyone)), default=None)
         if saved_at and signalled_at:

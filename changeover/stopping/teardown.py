@@ -3,18 +3,18 @@
 import asyncio
 
 from changeover import names
-from changeover.execution.activity import Context
+from changeover.execution.context import Context
 from changeover.kinds import pods, ray
 from changeover.kube.client import Kube, in_batches
 from changeover.kube.view import View
-from changeover.objects import Obj, controller, deleting, finalizers, label, query, uid
+from changeover.objects import Obj, controller, deleting, finalizers, label, query, ref, uid
 from changeover.records import ObjectRef
 from changeover.words import count, some
 
 SHORT_GRACE = 1  # never 0, which would hide pods that still run
 
 
-async def add_finalizer(ctx: Context, pin: ObjectRef, seen: Obj | None = None) -> Obj | None:
+async def add_finalizer(ctx: Context, owner: ObjectRef, seen: Obj | None = None) -> Obj | None:
     """With our finalizer on it, a deleted owner is ignored by its operator and its pods are left to us."""
 
     def change(obj: Obj) -> Obj | None:
@@ -22,7 +22,7 @@ async def add_finalizer(ctx: Context, pin: ObjectRef, seen: Obj | None = None) -
             return None
         return {"metadata": {"finalizers": [*finalizers(obj), names.HOLD], "labels": {names.HOLD: ctx.op.uid}}}
 
-    return await ctx.kube.edit(ctx.op.query(pin), pin.uid, change, seen)
+    return await ctx.kube.edit(ctx.op.query(owner), owner.uid, change, seen)
 
 
 async def detach(ctx: Context, cluster: ObjectRef) -> None:
@@ -43,13 +43,14 @@ async def delete_pods(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:
     await in_batches(delete(pod) for pod in listed if controller(pod).get("uid") in groups and not deleting(pod))
 
 
-def left_over(listed: list[Obj]) -> str | None:
-    return f"waiting for {count(len(listed), 'pod')} to go: {some(map(pods.why_not_gone, listed))}" if listed else None
+def left_over(ctx: Context, listed: list[Obj]) -> str | None:
+    why = some(pods.why_not_gone(pod, ctx.kube.now()) for pod in listed)
+    return f"waiting for {count(len(listed), 'pod')} to go: {why}" if listed else None
 
 
-async def delete_with_pods(ctx: Context, pins: list[ObjectRef], selectors: list[str]) -> None:
+async def delete_with_pods(ctx: Context, held: list[ObjectRef], selectors: list[str]) -> None:
     """Deletes these owners and then their pods, and returns when no pod is left. Our finalizer stays on."""
-    owners = [obj for obj in await asyncio.gather(*(add_finalizer(ctx, pin) for pin in pins)) if obj]
+    owners = [obj for obj in await asyncio.gather(*(add_finalizer(ctx, owner) for owner in held)) if obj]
     await in_batches(ctx.kube.delete(query(obj), uid(obj)) for obj in owners if not deleting(obj))
     deleted: set[str] = set()
 
@@ -57,6 +58,18 @@ async def delete_with_pods(ctx: Context, pins: list[ObjectRef], selectors: list[
         listed = await ctx.pods(selectors, view)
         await delete_pods(ctx.kube, owners, [pod for pod in listed if uid(pod) not in deleted])
         deleted.update(map(uid, listed))
-        return left_over(listed)
+        return left_over(ctx, listed)
+
+    await ctx.until(gone)
+
+
+async def await_owners_gone(ctx: Context, owners: list[Obj]) -> None:
+    """For those that someone else's finalizer still keeps."""
+
+    async def gone(view: View) -> str | None:
+        for owner in owners:
+            for obj in (obj for obj in await view.list(query(owner)) if uid(obj) == uid(owner)):
+                return f"the pods are gone; {ref(obj)} waits for the finalizer {', '.join(finalizers(obj))}"
+        return None
 
     await ctx.until(gone)

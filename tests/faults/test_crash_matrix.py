@@ -25,7 +25,7 @@ async def run(servers, path, *faults):
             while True:
                 await asyncio.sleep(0.1)
                 if not env.worker.is_alive():
-                    env.start_worker()
+                    env.start_worker(skew=120 if faults[0].action == "kill before" else -120)
 
         async def arm():
             nonlocal skipped

@@ -1,6 +1,8 @@
 import asyncio
 import json
 import os
+import random
+import re
 import signal
 import tempfile
 from contextlib import AsyncExitStack
@@ -18,6 +20,7 @@ from changeover.kube.view import View
 from changeover.local.stack import ControlPlane
 from changeover.objects import Query, deleting, query, uid
 from changeover.plans import spelling
+from tests.faults.paths import PATHS
 from tests.harness import RBAC, environment, eventually
 from tests.scenarios.test_rayjob import SAVING, saved_step
 from tests.scenarios.test_rollout import BAKING, PAUSED, add_service, version
@@ -180,6 +183,57 @@ async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
     (outcome,) = await asyncio.gather(handle.result(), return_exceptions=True)
     assert outcome.outcome == "done" if kind == "rayjob" else isinstance(outcome, Failed)
     await eventually(lambda: env.none("RayCluster"))
+
+
+@pytest.mark.parametrize("path", ["suspend rayjob", "restart trainjob", "resume rayjob under kueue", "rollout"])
+async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers, path):
+    """Past the commit point a denial is retried. Before it, the operation fails and everything is as it was."""
+
+    async def run(*faults):
+        async with environment(servers) as env:
+            target, act = await PATHS[path](env)
+            spec, pods, earlier = (
+                (await env.get(target))["spec"],
+                set(map(uid, await env.all("Pod"))),
+                len(env.writes()),
+            )
+            env.arm(*faults)
+            (outcome,) = await asyncio.gather(act(), return_exceptions=True)
+            await env.settled()
+            if isinstance(outcome, Exception):
+                assert isinstance(outcome, Refused | Failed) and "injected HTTP 403" in str(outcome), faults
+                s = await env.until(target, lambda s: not any(map(deleting, s.pods)))
+                as_it_was = spelling.same(s.target["spec"], spec) and set(map(uid, s.pods)) == pods
+                assert as_it_was or ("it stays suspended" in str(outcome) and not s.pods), faults
+            return [write["write"] for write in env.writes()[earlier:]]
+
+    writes = sorted(set(await run()))
+    room = asyncio.Semaphore(8)
+
+    async def deny(write):
+        async with room:
+            await run(Fault(re.escape(write), "403", times=2))
+
+    await asyncio.gather(*map(deny, writes if servers.options.all_faults else random.Random(path).sample(writes, 2)))
+
+
+async def test_a_worker_with_a_sliver_of_a_core_is_slow_but_gets_there(env):
+    target = await env.add_kind("jobset")
+    await env.do(Resume, target)  # so that it has started
+
+    async def starve():
+        while True:  # it runs for 3% of the time, and is stopped for longer than the first heartbeat timeout
+            os.kill(env.worker.pid, signal.SIGSTOP)
+            await asyncio.sleep(6.5)
+            os.kill(env.worker.pid, signal.SIGCONT)
+            await asyncio.sleep(0.2)
+
+    starving = asyncio.create_task(starve())
+    try:
+        await env.do(Suspend, target, checkpoint=False)
+    finally:
+        starving.cancel()
+    assert await env.none("Pod") and await env.holds() == []
 
 
 async def test_a_rollout_outlasts_an_operator_that_is_down_and_can_go_back_without_it(env):

@@ -17,7 +17,7 @@ from tests.worker import Fault
 
 pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
-TROUBLE = ["cancel", "terminate", "kill the worker", "storm"]
+TROUBLE = ["cancel", "terminate", "kill the worker", "storm", "deny", "skew the clock"]
 COMMON = ["suspend", "resume", "restart", "flag", "unflag", *TROUBLE]
 MOVES = {
     "rayjob": COMMON,
@@ -48,6 +48,10 @@ async def make(env, target, move, handles):
         env.start_worker()
     elif move == "storm":
         env.arm(Fault(".*", "503", times=4))
+    elif move == "deny":
+        env.arm(Fault(".*", "403", nth=len(handles), times=2))
+    elif move == "skew the clock":
+        env.start_worker(skew=120 if len(handles) % 2 else -120)
 
 
 async def invalid(env, target):
@@ -66,6 +70,7 @@ async def play(servers, kind, moves):
                 await asyncio.sleep(pause)
             await asyncio.wait_for(asyncio.gather(*(h.result() for h in handles), return_exceptions=True), 240)
             await env.settled()
+        env.arm()
 
         if kind == "rayservice":
             assert not {"lost", "broken"} & set(answers)

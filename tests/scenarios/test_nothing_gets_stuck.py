@@ -2,15 +2,13 @@
 
 import asyncio
 from contextlib import asynccontextmanager
-from datetime import datetime, timedelta
 
 import pytest
 
-from changeover import Failed, Refused, Restart, Resume, Rollout, Suspend, names, objects
+from changeover import Failed, Refused, Restart, Resume, Rollout, Suspend, names
 from changeover.kinds import is_suspended, kueue
 from changeover.kube.client import ApiError, Call
 from changeover.objects import annotation, deleting, uid
-from tests import worker
 from tests.harness import RBAC, eventually
 from tests.scenarios.test_guard import add_service, change_behind_the_gate, rejection
 from tests.scenarios.test_rollout import version
@@ -79,7 +77,8 @@ async def test_a_missing_right_is_a_refusal_with_nothing_changed(env, model, res
 
 @pytest.mark.local_only
 @pytest.mark.parametrize(
-    ("model", "write"), [(Resume, "start: PATCH rayjobs spec"), (Restart, "commit: PATCH rayjobs status status")]
+    ("model", "write"),
+    [(Resume, "unsuspend: PATCH rayjobs spec"), (Restart, "commit_suspend: PATCH rayjobs status status")],
 )
 async def test_a_write_that_is_denied_only_after_its_dry_run_is_a_refusal_too(env, model, write):
     target = await env.add_kind("rayjob")
@@ -190,7 +189,7 @@ async def test_a_cleanup_begins_only_when_the_cancelled_step_has_ended(env):
 @pytest.mark.local_only
 async def test_recovering_a_change_that_cannot_go_back_says_that_it_was_made(env):
     target = await env.add_kind("rayservice")
-    env.arm(Fault("change: PATCH rayservices spec", "kill after"))
+    env.arm(Fault("change_spec: PATCH rayservices spec", "kill after"))
     handle = await env.start(Rollout, target, patch='{"spec": {"rayClusterDeletionDelaySeconds": 7}}')
     await eventually(lambda: not env.worker.is_alive())
     await handle.workflow.terminate()
@@ -201,26 +200,9 @@ async def test_recovering_a_change_that_cannot_go_back_says_that_it_was_made(env
     assert (await env.get(target))["spec"]["rayClusterDeletionDelaySeconds"] == 7
 
 
-def _skewed_worker(seconds, *arguments):
-    class Skewed(datetime):
-        @classmethod
-        def now(cls, zone=None):
-            return datetime.now(zone) + timedelta(seconds=seconds)
-
-    objects.datetime = Skewed
-    worker._main(*arguments)
-
-
-def skew_the_workers_clock(env, seconds):
-    env.kill_worker()
-    arguments = (seconds, env.folder, str(env.folder / "worker"), env.servers.temporal, env.ns, 60)
-    env.worker = worker.FORKS.Process(target=_skewed_worker, args=arguments, daemon=True)
-    env.worker.start()
-
-
 @pytest.mark.own_worker
 async def test_a_worker_whose_clock_is_slow_leaves_the_pods_their_time_to_save(env):
-    skew_the_workers_clock(env, -120)
+    env.start_worker(skew=-120)
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
     handle = await env.start(Suspend, target, checkpoint_timeout=100)
 
@@ -232,7 +214,7 @@ async def test_a_worker_whose_clock_is_slow_leaves_the_pods_their_time_to_save(e
 
 @pytest.mark.own_worker
 async def test_a_worker_whose_clock_is_fast_still_bakes(env):
-    skew_the_workers_clock(env, 120)
+    env.start_worker(skew=120)
     target = await env.add_kind("rayservice")
     handle = await env.start(Rollout, target, patch=version("v2"), bake=100)
 
@@ -243,3 +225,16 @@ async def test_a_worker_whose_clock_is_fast_still_bakes(env):
     await handle.cancel()
     with pytest.raises(Failed, match="back on its old spec"):
         await handle.result()
+
+
+@pytest.mark.own_worker
+async def test_workers_whose_clocks_disagree_share_a_lock_and_a_deadline(env):
+    env.start_worker(skew=-120)
+    target = await env.add_kind("rayjob", SAVE_SECONDS="15")
+    handle = await env.start(Suspend, target, checkpoint_timeout=100)
+    await env.until(target, lambda s: s.pods and all("activeDeadlineSeconds" in pod["spec"] for pod in s.pods))
+
+    assert "Nothing needed releasing" in (await env.cli("release", "--expired")).out
+    env.start_worker(skew=120)
+
+    assert (await handle.result()).stopped.saved[0].outcome == "exited"

@@ -7,9 +7,9 @@ import pytest
 from changeover import Fleet, Refused
 from changeover.api import schedules
 from changeover.kinds import is_suspended
-from changeover.lock import lease
+from changeover.lock import lease, queue
+from changeover.lock.record import Claim
 from changeover.objects import name, now, uid
-from changeover.records import Claim, Operation
 from tests.harness import eventually
 from tests.scenarios.test_fleet import add_fleet, suspended
 
@@ -46,11 +46,9 @@ async def fire(env):
 async def block(env, target):
     """Takes the first place in the queue for the object's lock. Returns a function that gives it up."""
     obj = await env.get(target)
-    result = {"operation": "restart", "target": target, "namespace": env.ns, "started_at": now()}
-    claim = Claim(workflow_id="elsewhere", run_id=uid(obj), started=now())
-    op = Operation(id="elsewhere", uid=uid(obj), action="restart", input={}, ticket=claim, result=result)
-    await lease.join(env.kube, op, obj)
-    return lambda: lease.update(env.kube, lease.where(env.ns, op.uid), lambda record: lease.drop(record, [op.uid]))
+    claim = Claim(id="elsewhere", workflow_id="elsewhere", run_id="elsewhere", started=now())
+    await lease.update_or_create(env.kube, obj, lambda record: queue.join(record, claim, now()))
+    return lambda: lease.update_or_create(env.kube, obj, lambda record: record.drop_from_queue([claim.run_id]))
 
 
 async def queued(env, target):

@@ -270,7 +270,7 @@ async def test_a_job_that_cannot_be_suspended_can_still_be_restarted(env):
 @pytest.mark.local_only
 async def test_a_denied_flag_is_a_refusal_with_nothing_left(env):
     target = await add_job(env)
-    env.arm(Fault("commit: PATCH rayjobs spec", "403"))
+    env.arm(Fault("commit_suspend: PATCH rayjobs spec", "403"))
 
     with pytest.raises(Refused, match="Kubernetes refuses the change"):
         await env.do(Suspend, target)

@@ -57,7 +57,7 @@ def test_a_failed_job_that_cannot_be_restarted_safely_is_refused(s, options, why
 def test_a_completed_job_is_replaced_only_by_choice_and_an_initializer_never(choice, replaced):
     jobs = child("first", "Complete", "0,1", "download"), child("done", "Complete", "0,1"), child("failed", "Failed")
     plan = restart(jobset(*jobs, choice=choice))
-    assert [pin.name for pin in plan.revive.remove] == replaced
+    assert [pin.name for pin in plan.start.revive.remove] == replaced
     assert "job/done" in plan.notes[0] and "job/first" not in str(plan.notes)
 
 
@@ -75,7 +75,7 @@ def test_a_mistyped_choice_does_not_stand_in_the_way_of_a_suspend():
 
 def test_an_interactive_job_forgets_the_ray_job_that_failed():
     s = job("Failed", submissionMode="InteractiveMode", jobId="old")
-    assert restart(s).revive.spec_patch(s.target).body == {"spec": {"jobId": None}}
+    assert restart(s).start.revive.spec_patch(s.target).body == {"spec": {"jobId": None}}
 
 
 def test_a_trainjob_that_trainer_leaves_failed_is_cleared_once_its_jobset_is():

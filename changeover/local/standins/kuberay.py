@@ -19,7 +19,7 @@ from changeover.local.standins.fields import (
 )
 from changeover.local.standins.ray import TOKEN, Network
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, age, deleting, dig, is_true, label, name, namespace, walk
+from changeover.objects import Obj, age, deleting, dig, is_true, label, name, namespace, now, walk
 
 OPERATOR = "ray.io/kuberay-operator"
 
@@ -114,7 +114,7 @@ class RayJobs:
         elif state in ("Initializing", "Running", "Waiting"):
             return await self._run(world, job, cluster)
         elif state in ("Complete", "Failed") and spec.get("shutdownAfterJobFinishes"):
-            if (left := spec["ttlSecondsAfterFinished"] - age(job["status"]["endTime"])) > 0:
+            if (left := spec["ttlSecondsAfterFinished"] - age(job["status"]["endTime"], now())) > 0:
                 return float(left)
             await world.delete(cluster)
         return None

@@ -49,7 +49,7 @@ class Kubelet:
         if pod["status"]["phase"] == "Pending":
             await self._start(world, pod)
         elif (limit := pod["spec"].get("activeDeadlineSeconds")) and not pod_ended(pod):
-            if (left := limit - age(pod["status"]["startTime"])) > 0:
+            if (left := limit - age(pod["status"]["startTime"], now())) > 0:
                 return float(left)
             await self._end(world, pod)
         return None

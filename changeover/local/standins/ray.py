@@ -28,8 +28,8 @@ _START_SECONDS = 1
 @cache
 def _order(entrypoint: str) -> Obj:
     """The agent's last argument, without its sources, which are slow to unquote."""
-    start = entrypoint.rindex("""'{"task":""")
-    return dict(json.loads(shlex.split(entrypoint[start : entrypoint.index(', "sources":', start)] + "}'")[0]))
+    order, sources, _ = entrypoint[entrypoint.rindex("""'{"task":""") :].partition(', "sources":')
+    return dict(json.loads(shlex.split(order + "}'" if sources else order)[0]))
 
 
 class Cluster:

@@ -6,7 +6,7 @@ from typing import Any
 from changeover.kube.client import ApiError
 from changeover.local.standins.fields import suspended
 from changeover.local.standins.world import World, new_condition
-from changeover.objects import Obj, age, condition, deleting, dig, is_true, label, name
+from changeover.objects import Obj, age, condition, deleting, dig, is_true, label, name, now
 
 _STEP = "trainer.kubeflow.org/trainjob-ancestor-step"
 # The lists whose items a strategic merge patch pairs up, and by which field. It replaces any other list.
@@ -100,7 +100,7 @@ async def update_status(world: World, trainjob: Obj) -> float | None:
     completed = condition(live or {}, "Completed")
     left = None
     if (limit := trainjob["spec"].get("activeDeadlineSeconds")) and not (suspended(trainjob) or failed or completed):
-        left = limit - age(suspension.get("lastTransitionTime", trainjob["metadata"]["creationTimestamp"]))
+        left = limit - age(suspension.get("lastTransitionTime", trainjob["metadata"]["creationTimestamp"]), now())
     overdue = left is not None and left <= 0
     failed = new_condition("Failed", "DeadlineExceeded") if overdue else failed
     state = [c for c in (suspension, failed, completed and completed | {"type": "Complete"}) if c]

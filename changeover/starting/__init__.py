@@ -1,0 +1,1 @@
+"""The parts from which the activities start a new run."""

@@ -1,0 +1,57 @@
+"""The queue, the clock and the pace of checks, none of which needs a server."""
+
+from datetime import timedelta
+from email.utils import format_datetime
+
+import pytest
+
+from changeover.kube.clock import ServerClock
+from changeover.lock import queue
+from changeover.lock.record import EXPIRY, Claim, LockRecord
+from changeover.objects import now
+from changeover.workflows.steps import check_interval
+
+NOW = now()
+
+
+def joined(*claims):
+    record = LockRecord(version=2, target="rayjob/a", owner={})
+    for name, temporal, started in claims:
+        at = NOW + timedelta(seconds=started)
+        queue.join(record, Claim(id=name, workflow_id=name, run_id=name, started=at, temporal=temporal), NOW)
+    return record
+
+
+def test_an_earlier_request_goes_first_only_if_the_same_clock_says_so():
+    assert [claim.id for claim in joined(("b", "x", 5), ("a", "x", 0)).queue] == ["a", "b"]
+    assert [claim.id for claim in joined(("b", "x", 5), ("a", "y", -120)).queue] == ["b", "a"]
+
+
+def test_a_claim_lasts_for_as_long_as_its_workflow_sleeps():
+    record = joined(("asleep", "x", 0), ("next", "x", 1))
+    asleep, behind = record.queue
+    later = NOW + 2 * EXPIRY
+    assert queue.ahead_of(record, behind, later) is None
+
+    queue.join(record, asleep.model_copy(update={"idle_seconds": 2 * EXPIRY.seconds}), NOW)
+
+    assert queue.ahead_of(record, behind, later) == "asleep"
+
+
+@pytest.mark.parametrize("skew", [-120, 0, 120])
+def test_the_clock_is_the_api_servers(skew):
+    clock, server = ServerClock(), now() + timedelta(seconds=skew)
+    clock.adjust(format_datetime(server, usegmt=True), seconds_since_request=0)
+    assert abs(clock.now() - server) < timedelta(seconds=5)
+
+
+def checks_in(seconds):
+    waited = checks = 0
+    while waited < seconds:
+        waited, checks = waited + check_interval(waited), checks + 1
+    return checks
+
+
+def test_a_long_wait_costs_few_actions_and_fits_in_a_history():
+    assert 2 * (checks_in(2 * 3600) - checks_in(3600)) < 100  # a timer and an activity each
+    assert 11 * checks_in(30 * 86400) < 51_200  # Temporal's limit on events
