@@ -43,6 +43,12 @@ _SHARED = (
         for r in ("httproutes", "grpcroutes", "referencegrants")
     ),
     Right("coordination.k8s.io", "leases", (*WATCH, "create", "patch"), "Lock an object, and record what is done."),
+    Right(
+        "coordination.k8s.io",
+        "leases",
+        ("delete",),
+        "Make a Lease go with its object. OpenShift lets only those who may delete something give it an owner.",
+    ),
     Right("", "events", ("create", "list"), "Say what happened, and learn why an operator rejects a spec."),
 )
 RIGHTS = [*(right for kind in KINDS.values() for right in kind.rights), *_SHARED]

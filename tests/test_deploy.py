@@ -76,6 +76,12 @@ async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_st
         assert pod["containers"][0]["securityContext"]["readOnlyRootFilesystem"]
 
 
+async def test_the_chart_leaves_the_uid_to_the_cluster_and_the_image_has_one_that_is_not_root():
+    assert not re.search("runAsUser|runAsGroup|fsGroup", str(await render()))
+    # The kubelet can enforce runAsNonRoot only on a number.
+    assert re.search(r"^USER [1-9]\d*:", Path("deploy/Dockerfile").read_text(), re.MULTILINE)
+
+
 async def test_the_alerts_name_only_metrics_that_exist():
     (rule,) = (obj for obj in await render("monitoring=true") if obj["kind"] == "PrometheusRule")
     used = set(re.findall(r"changeover_\w+", str(rule)))
@@ -90,9 +96,12 @@ async def test_the_wheel_holds_one_top_level_package_with_everything_in_it(tmp_p
     )
     ran = await run(sys.executable, "-m", "pip", "wheel", "--no-deps", "--no-build-isolation", "-w", tmp_path, source)
     assert ran.status == 0, ran.err
-    names = set(zipfile.ZipFile(next(tmp_path.glob("*.whl"))).namelist())
+    wheel = zipfile.ZipFile(next(tmp_path.glob("*.whl")))
+    names = set(wheel.namelist())
     expected = {
         f"changeover/{file}" for folder in ("workflows", "activities", "worker") for file in Path(folder).rglob("*.py")
     }
     assert expected | {"changeover/py.typed"} <= names
+    (scripts,) = (wheel.read(name).decode() for name in names if name.endswith("entry_points.txt"))
+    assert "kubectl-changeover = changeover.cli:main" in scripts
     assert {name.split("/")[0].split("-")[0] for name in names} == {"changeover"}

@@ -95,6 +95,7 @@ class ControlPlane:
             "service-account-signing-key-file": folder / "certs/apiserver.key",
             "service-cluster-ip-range": "10.96.0.0/16",
             "endpoint-reconciler-type": "none",
+            "enable-admission-plugins": "OwnerReferencesPermissionEnforcement",  # as on OpenShift
             "disable-admission-plugins": "ServiceAccount",
             "egress-selector-config-file": folder / "egress.json",
             "feature-gates": "SizeBasedListCostEstimate=false,WatchList=false",  # etcd 3.4 supports neither

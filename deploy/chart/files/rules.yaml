@@ -50,7 +50,8 @@ namespaced:
   # Learn whether something that lags behind the EndpointSlices points at a Service.
   - {apiGroups: ["gateway.networking.k8s.io"], resources: [referencegrants], verbs: [list]}
   # Lock an object, and record what is done.
-  - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch]}
+  # Make a Lease go with its object. OpenShift lets only those who may delete something give it an owner.
+  - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
   # Say what happened, and learn why an operator rejects a spec.
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
 clusterWide:

@@ -12,10 +12,9 @@ app.kubernetes.io/instance: {{ .Release.Name }}
 {{- define "changeover.pod" -}}
 {{- $values := .root.Values -}}
 serviceAccountName: {{ .account }}
+{{- /* No UID: the image names one that is not root, and OpenShift assigns its own. */}}
 securityContext:
   runAsNonRoot: true
-  runAsUser: 65532
-  runAsGroup: 65532
   seccompProfile: {type: RuntimeDefault}
 enableServiceLinks: false
 imagePullSecrets: {{ toJson $values.imagePullSecrets }}
