@@ -7,17 +7,19 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import tempfile
 import threading
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
 
-from changeover.embedded import programs
+from changeover.embedded import private_network, programs
 from changeover.local.samples import Samples
 from changeover.local.stack import ControlPlane
+from tests.embedded import Embedded
 from tests.harness import Servers, environment
 
 settings.register_profile(
@@ -40,6 +42,9 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    config.has_private_network = not asyncio.run(private_network.why_unavailable())
+    if not config.has_private_network:  # the tests' embedded servers reach only the throwaway cluster
+        os.environ["CHANGEOVER_SOLE_USER"] = "1"
     if hasattr(config, "workerinput"):
         return
     folder, loop, exits = Path(tempfile.mkdtemp(prefix="changeover-")), asyncio.new_event_loop(), AsyncExitStack()
@@ -70,6 +75,7 @@ def pytest_collection_modifyitems(config, items):
     left_out |= {"stops_operator"} if real and not config.option.stop_kuberay else set()
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
+    left_out |= set() if config.has_private_network else {"private_network"}
     kuberay = tuple(map(int, config.option.kuberay.split(".")))
 
     def applies(mark):
@@ -89,3 +95,13 @@ def servers(pytestconfig):
 async def env(servers):
     async with environment(servers) as made:
         yield made
+
+
+@pytest.fixture
+async def embedded(env):
+    env.kill_worker()
+    made = Embedded(env)
+    yield made
+    for server in made.servers:
+        with suppress(ProcessLookupError):
+            os.kill(server["pid"], signal.SIGKILL)

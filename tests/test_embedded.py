@@ -26,42 +26,6 @@ from tests.kubeconfigs import Files
 pytestmark = pytest.mark.local_only
 
 
-class Embedded:
-    def __init__(self, env):
-        self.env, self.state = env, env.folder / "state"
-        self.variables = {
-            "TEMPORAL_ADDRESS": None,
-            "XDG_STATE_HOME": str(self.state),
-            "XDG_CONFIG_HOME": str(self.state),
-        }
-
-    async def cli(self, *words, **variables):
-        return await self.env.cli(*words, **self.variables | variables)
-
-    @property
-    def home(self):
-        (folder,) = self.state.glob("changeover/*/")
-        return folder
-
-    @property
-    def servers(self):
-        return [json.loads(address.read_text()) for address in self.state.glob("changeover/*/address.json")]
-
-    @property
-    def server(self):
-        return json.loads((self.home / "address.json").read_text())
-
-
-@pytest.fixture
-async def embedded(env):
-    env.kill_worker()
-    made = Embedded(env)
-    yield made
-    for server in made.servers:
-        with suppress(ProcessLookupError):
-            os.kill(server["pid"], signal.SIGKILL)
-
-
 async def test_killing_the_command_stops_nothing_and_the_server_exits_when_idle(env, embedded):
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
     variables = {k: v for k, v in (os.environ | env.variables | embedded.variables).items() if v is not None}
@@ -96,12 +60,17 @@ async def test_a_killed_server_carries_on_from_its_file_and_on_its_own_cluster(e
     await env.settled()
 
 
-async def test_the_server_has_no_port_on_the_machine_and_its_owner_can_use_temporal_on_it(env, embedded):
+@pytest.mark.private_network
+async def test_the_server_has_no_port_on_the_machine(embedded):
+    assert (await embedded.cli("ui", CHANGEOVER_SOLE_USER=None)).status == 0
+    (server,) = (p for p in psutil.Process(embedded.server["pid"]).children(recursive=True) if p.name() == "temporal")
+    assert os.readlink(f"/proc/{server.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+
+
+async def test_the_servers_owner_can_use_temporal_on_it(env, embedded):
     target = await env.add_kind("jobset")
     ui = (await embedded.cli("ui")).out.strip()
     assert stat.S_IMODE(embedded.home.stat().st_mode) == 0o700
-    (server,) = (p for p in psutil.Process(embedded.server["pid"]).children(recursive=True) if p.name() == "temporal")
-    assert os.readlink(f"/proc/{server.pid}/ns/net") != os.readlink("/proc/self/ns/net")
 
     request = json.dumps({"target": target, "namespace": env.ns})
     command = ["workflow", "execute", "--type=Suspend", "-t=changeover", f"--input={request}"]
@@ -113,6 +82,7 @@ async def test_the_server_has_no_port_on_the_machine_and_its_owner_can_use_tempo
         assert page.status == 200
 
 
+@pytest.mark.private_network
 @pytest.mark.parametrize("caller", ["the owner", "another user", "a web page"])
 async def test_only_the_owners_own_requests_reach_a_secluded_server(tmp_path, caller):
     with socket.create_server(("127.0.0.1", 0)) as listener:
@@ -126,19 +96,6 @@ async def test_only_the_owners_own_requests_reach_a_secluded_server(tmp_path, ca
                 async with aiohttp.request("GET", f"http://127.0.0.1:{port}/", headers={"Host": host}):
                     pass
     assert ("GET" in log.read_text()) == (caller == "the owner")
-
-
-async def test_a_machine_that_allows_no_private_network_is_refused_unless_it_has_one_user(env, embedded):
-    target = await env.add_kind("jobset")
-    forbid = 'echo 0 >/proc/sys/user/max_net_namespaces && exec "$@"'
-    command = ["unshare", "--map-root-user", "sh", "-c", forbid, "sh", BIN / "changeover", "suspend", target]
-
-    refused = await run(*command, env=env.variables | embedded.variables)
-
-    assert refused.status == 1 and f"{private_network.SOLE_USER}=1" in refused.err
-    assert not is_suspended(await env.get(target))
-    assert (await run(*command, env=env.variables | embedded.variables | {private_network.SOLE_USER: "1"})).status == 0
-    assert await env.none("Pod")
 
 
 async def test_a_user_who_gains_an_as_does_not_get_the_worker_that_had_none(env, embedded, tmp_path):

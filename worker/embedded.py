@@ -1,7 +1,6 @@
 """The background process behind `changeover.embedded.home`: a Temporal server on a file, and a worker."""
 
 import asyncio
-import os
 import sys
 import time
 from pathlib import Path
@@ -11,9 +10,9 @@ from pydantic import TypeAdapter
 from temporalio.client import Client
 
 from changeover import names
-from changeover.api.errors import Refused
-from changeover.embedded import private_network, programs
-from changeover.embedded.home import Home
+from changeover.api.errors import Unsuccessful
+from changeover.embedded import programs
+from changeover.embedded.home import SECLUDED, Home
 from changeover.kube import kubeconfig, login
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
@@ -25,9 +24,8 @@ class Plugin(ChangeoverPlugin):
         return sorted(self.kube.visited)
 
 
-async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_seconds: float) -> None:
+async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_seconds: float, *, secluded: bool) -> None:
     asyncio.get_running_loop().call_soon(login.load_library)  # while the server starts
-    secluded = os.environ.get(private_network.SOLE_USER) != "1"
     async with programs.temporal_server(temporal, home.path, secluded=secluded) as server:
         client = await Client.connect(server.address)
         plugin = Plugin(cluster=cluster, guard_cap=None)
@@ -52,14 +50,14 @@ async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_sec
         running.result()
 
 
-def main(folder: str, temporal: str, idle_seconds: str) -> None:
+def main(folder: str, temporal: str, idle_seconds: str, network: str) -> None:
     home = Home(Path(folder))
     cluster = TypeAdapter(kubeconfig.Cluster).validate_json(sys.stdin.buffer.read())
     process.log_as_json()
     try:
         with FileLock(home.alive, timeout=30):
-            asyncio.run(serve(home, cluster, temporal, float(idle_seconds)))
-    except Refused as error:
+            asyncio.run(serve(home, cluster, temporal, float(idle_seconds), secluded=network == SECLUDED))
+    except Unsuccessful as error:
         sys.exit(str(error))
     except Timeout:
         sys.exit("another embedded server holds this folder")

@@ -10,13 +10,24 @@ from typing import Self
 
 import platformdirs
 from filelock import AsyncFileLock, FileLock, Timeout
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
-from changeover.embedded import programs
+from changeover.api.errors import Failed, Refused
+from changeover.api.requests import Seconds
+from changeover.embedded import disk, other_users, programs
 from changeover.kube import exec_plugin, identity
 from changeover.kube.kubeconfig import Cluster
 
-IDLE_SECONDS = "600"
+SECLUDED = "secluded"
+"""The argument that tells the background process to give the server a private network."""
+
+
+def _idle_seconds() -> float:
+    text = os.environ.get("CHANGEOVER_IDLE_SECONDS") or "10m"
+    with suppress(ValidationError):
+        if (seconds := float(TypeAdapter(Seconds).validate_python(text))) >= 1:
+            return seconds
+    raise Refused(f"CHANGEOVER_IDLE_SECONDS must be from 1 second to 7 days, such as 600 or 10m, not {text[:40]!r}")
 
 
 class Home:
@@ -35,9 +46,10 @@ class Home:
         name = hashlib.sha256(f"{cluster.server} {cluster.fingerprint} {cluster.user}".encode()).hexdigest()[:16]
         state = platformdirs.user_state_path("changeover")
         home = cls(state / f"{name}-{identity.digest(cluster)}")
-        if (state / name).exists():
-            home._inherit(cls(state / name))
-        home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with disk.explaining_errors(state):
+            if (state / name).exists():
+                home._inherit(cls(state / name))
+            home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return home
 
     def _inherit(self, shared: "Home") -> None:
@@ -81,14 +93,23 @@ class Home:
         if plugin := cluster.credentials.plugin:
             # Here, where its prompt or its error can be seen. The worker then finds the user signed in.
             await exec_plugin.run(plugin, cluster.endpoint)
-        async with AsyncFileLock(self._door):
-            if not (programs.is_held(self.alive) and self.address.exists()):
-                await self._start(cluster)
-            self.address.touch()
-            return dict(json.loads(self.address.read_text()))
+        with disk.explaining_errors(self.path):
+            disk.require_room(self.path)
+            async with AsyncFileLock(self._door):
+                if not (programs.is_held(self.alive) and self.address.exists()):
+                    await self._start(cluster)
+                self.address.touch()
+                return dict(json.loads(self.address.read_text()))
 
     async def _start(self, cluster: Cluster) -> None:
-        idle = os.environ.get("CHANGEOVER_IDLE_SECONDS", IDLE_SECONDS)
-        arguments = [str(self.path), await programs.find("temporal"), idle]
+        idle = _idle_seconds()
+        network = SECLUDED if await other_users.must_be_kept_out(self.path.parent) else "open"
+        arguments = [str(self.path), await programs.find("temporal"), str(idle), network]
         log, stdin = self.path / "worker.log", TypeAdapter(Cluster).dump_json(cluster)
-        await programs.detach("changeover.worker.embedded", arguments, self.address, log, stdin)
+        server_log = self.path / programs.TEMPORAL_LOG
+        server_log.unlink(missing_ok=True)  # an earlier start's errors must not be taken for this one's
+        try:
+            await programs.detach("changeover.worker.embedded", arguments, self.address, log, stdin)
+        except Failed:
+            disk.refuse_if_damaged(self.path / programs.TEMPORAL_FILE, server_log)
+            raise

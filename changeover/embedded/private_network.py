@@ -23,7 +23,14 @@ _ESTABLISHED = "01"  # a socket that has closed no longer says whose it was
 # A web page can make the owner's browser call here, but only under the page's own host name.
 _LOCAL = re.compile(rb"\APRI \* HTTP/2|\r\nHost: (127\.0\.0\.1|localhost):\d+\r\n", re.IGNORECASE)
 
-SOLE_USER = "CHANGEOVER_SOLE_USER"
+
+async def why_unavailable() -> str | None:
+    """None if this system gives us a private network. Another process tries it, since there is no way back."""
+    trial = await asyncio.create_subprocess_exec(sys.executable, "-m", __name__, stderr=asyncio.subprocess.PIPE)
+    _, complaint = await trial.communicate()
+    if not trial.returncode:
+        return None
+    return complaint.decode(errors="replace").strip().rpartition("\n")[2] or f"status {trial.returncode}"
 
 
 def command(owner: int, listeners: Sequence[socket.socket], server: Sequence[str]) -> list[str]:
@@ -78,19 +85,27 @@ async def _serve(owner: int, table: TextIO, listeners: list[socket.socket], serv
     return await (await asyncio.create_subprocess_exec(*server)).wait()
 
 
-def main(owner: str, descriptors: str, *server: str) -> None:
-    listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors.split(",")]
+def _enter() -> TextIO:
+    """Returns the table of the outer network's sockets: opened outside, it goes on describing the outside."""
+    if sys.platform != "linux":
+        sys.exit("only Linux has network namespaces")
     try:
-        table = open("/proc/net/tcp")  # noqa: SIM115 (opened outside, it goes on describing the outside)
+        table = open("/proc/net/tcp")  # noqa: SIM115
         _leave_the_machines_network()
     except OSError as error:
-        sys.exit(
-            f"other users of this machine could not be kept out, since it allows no private network ({error}). "
-            f"Set TEMPORAL_ADDRESS; or, if the machine is yours alone, {SOLE_USER}=1"
-        )
+        sys.exit(f"cannot make a network namespace: {error}")
+    return table
+
+
+def main(owner: str, descriptors: str, *server: str) -> None:
+    listeners = [socket.socket(fileno=int(descriptor)) for descriptor in descriptors.split(",")]
+    table = _enter()
     _reserve(listeners)
     sys.exit(asyncio.run(_serve(int(owner), table, listeners, server)))
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    if sys.argv[1:]:
+        main(*sys.argv[1:])
+    else:
+        _enter()

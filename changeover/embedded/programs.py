@@ -18,6 +18,7 @@ from filelock import AsyncFileLock, FileLock, Timeout
 from changeover.api.errors import Failed
 from changeover.embedded import private_network
 
+TEMPORAL_FILE, TEMPORAL_LOG = "temporal.db", "temporal.log"
 _PACKAGES = {
     "temporal": "temporalio-cli>=1.7",
     "etcd": "etcd>=3.4",
@@ -117,9 +118,13 @@ async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path, 
         process.stdin.write(stdin)
     while not ready.exists():
         if process.poll() is not None:
-            last = log.read_text().strip().rpartition("\n")[2]
-            raise Failed(f"the background process did not start: {last} (more in {log})")
+            why = _last_line(log) or f"it exited with status {process.returncode}"
+            raise Failed(f"the background process did not start: {why} (more in {log.parent})")
         await asyncio.sleep(0.02)
+
+
+def _last_line(log: Path) -> str:
+    return log.read_text(errors="replace").strip().rpartition("\n")[2][:500]
 
 
 def is_held(lock: Path) -> bool:
@@ -146,7 +151,9 @@ async def wait_until(ready: Callable[[], Awaitable[object]], process: asyncio.su
     for task in tasks:
         task.cancel()
     if tasks[0] not in done:
-        raise Failed(f"{log.stem} did not start:\n{log.read_text(errors='replace')[-1500:]}")
+        status = process.returncode
+        what = "did not answer in 2 minutes" if status is None else f"exited with status {status}"
+        raise Failed(f"{log.stem} {what}: {_last_line(log) or 'it logged nothing'}")
 
 
 class TemporalServer(NamedTuple):
@@ -165,10 +172,10 @@ async def temporal_server(
     with _listening(2 if secluded else 0) as sockets:
         port, ui_port = _ports(sockets) if secluded else (ports or free_ports(2))
         command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
-        command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
+        command += [f"--db-filename={folder / TEMPORAL_FILE}", "--log-level=error"]
         command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
         command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
-        address, log = f"127.0.0.1:{port}", folder / "temporal.log"
+        address, log = f"127.0.0.1:{port}", folder / TEMPORAL_LOG
         if secluded:
             command = private_network.command(os.getuid(), sockets, command)
 
