@@ -120,8 +120,13 @@ def rayservice(text: str | bytes, name: str, namespace: str) -> Obj:
 def patch(text: str) -> Obj | list[Obj]:
     found = documents(text, "the patch")
     body = found[0] if len(found) == 1 else None
-    if isinstance(body, dict) and body.keys() == {"spec"}:
+    if isinstance(body, dict) and body.keys() == {"spec"} and isinstance(body["spec"], dict):
         return body
-    if body and isinstance(body, list) and all(str(dig(op, "path")).startswith("/spec/") for op in body):
+    if body and isinstance(body, list) and all(map(_changes_only_the_spec, body)):
         return body
-    raise Refused('the patch must change only the spec: {"spec": ...}, or a JSON patch with paths under /spec/')
+    raise Refused('the patch must change only the spec: {"spec": {...}}, or a JSON patch with paths under /spec/')
+
+
+def _changes_only_the_spec(operation: Any) -> bool:
+    changed = ("path", "from") if dig(operation, "op") == "move" else ("path",)
+    return all(str(dig(operation, key)).startswith("/spec/") for key in changed)

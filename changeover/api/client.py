@@ -9,6 +9,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, overload
 from urllib.parse import quote
 
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle
 from temporalio.converter import ActivitySerializationContext, WorkflowSerializationContext
 from temporalio.envconfig import ClientConfig
@@ -266,9 +267,28 @@ async def connect_configured() -> Client | None:
     """The Temporal that the standard settings name, if they name one."""
     try:
         settings = ClientConfig.load_client_connect_config()
-        return await Client.connect(**settings) if settings.get("target_host") else None
+        if not settings.get("target_host"):
+            return None
+        temporal = await Client.connect(**settings)
+    except (ValueError, OSError) as error:
+        raise Refused(f"Temporal's settings cannot be used: {error}") from None
     except RuntimeError as error:
         raise Failed(f"cannot connect to Temporal: {error}") from None
+    await _require_namespace(temporal)
+    return temporal
+
+
+async def _require_namespace(temporal: Client) -> None:
+    request = DescribeNamespaceRequest(namespace=temporal.namespace)
+    try:
+        await temporal.workflow_service.describe_namespace(request, timeout=timedelta(seconds=5))
+    except RPCError as error:
+        # Any other error may pass, and is left to the calls that follow, which retry.
+        if error.status.name in ("NOT_FOUND", "INVALID_ARGUMENT", "PERMISSION_DENIED", "UNAUTHENTICATED"):
+            raise Refused(
+                f"cannot use Temporal's namespace {temporal.namespace[:100]!r} ({error.message}); "
+                "check TEMPORAL_NAMESPACE, or your profile, and that your credentials are for it"
+            ) from None
 
 
 def _ui(temporal: Client) -> str | None:

@@ -24,6 +24,7 @@ from temporalio.client import Schedule as TemporalSchedule
 from temporalio.common import SearchAttributeKey
 from temporalio.service import RPCError, RPCStatusCode
 
+from changeover.api import selectors
 from changeover.api.errors import Refused
 from changeover.api.requests import Fleet, Model, Name, StartOptions, StopOptions
 from changeover.api.results import Data
@@ -70,12 +71,16 @@ async def create(client: Client, task_queue: str, schedule: Schedule, fleet: dic
         half: Fleet.parse({k: v for k, v in fleet.items() if k not in other.model_fields} | {"operation": half})
         for half, other in _HALVES.items()
     }
+    if (selector := requests["suspend"].selector.strip()) and not selectors.is_valid(selector):
+        raise Refused(f"{selector[:100]!r} is not a label selector, such as team=a or 'tier in (dev,test)'")
     await _require_worker(client, task_queue)
     made: list[ScheduleHandle] = []
     try:
-        for half, request in requests.items():
-            made.append(await _create_half(client, task_queue, schedule, half, request))
-    except (ScheduleAlreadyRunningError, RPCError) as error:
+        for half in ("resume", "suspend"):  # so that nothing is suspended by a schedule that is then refused
+            made.append(await _create_half(client, task_queue, schedule, half, requests[half]))
+            if not (await made[-1].describe()).info.next_action_times:
+                raise Refused(f"--{half} {getattr(schedule, half)!r} never fires")
+    except (ScheduleAlreadyRunningError, RPCError, Refused) as error:
         await asyncio.gather(*(handle.delete() for handle in made))
         if isinstance(error, RPCError) and error.status != RPCStatusCode.INVALID_ARGUMENT:
             raise

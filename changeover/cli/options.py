@@ -139,7 +139,14 @@ def command(
             call = Invocation(where[0], where[1], where[2], output == "json")
 
             async def main() -> int:
-                return await run(call, **values) or 0
+                try:
+                    return await run(call, **values) or 0
+                except Exception as error:
+                    from temporalio.service import RPCError  # not at the top, since many commands need no Temporal
+
+                    if isinstance(error, RPCError):
+                        raise Failed(f"a call to Temporal failed: {error.message}") from None
+                    raise
 
             try:
                 ctx.exit(asyncio.run(main()))
