@@ -2,6 +2,7 @@
 
 import asyncio
 import http.client
+import os
 import re
 import uuid
 from contextlib import asynccontextmanager
@@ -16,11 +17,13 @@ from changeover.ray.agent import Agent
 from changeover.ray.survey import Survey
 from changeover.records import Saving, Stop
 from tests.harness import eventually
-from tests.real_ray import real_ray, submit
+from tests.real_ray import RAY_BIN, real_ray, submit
 
 pytestmark = [pytest.mark.local_only, pytest.mark.xdist_group("ray"), pytest.mark.asyncio(loop_scope="module")]
 
 EXAMPLES = Path("examples/training").absolute()
+SETTINGS = {"max_loss": 0, "late": 0, "lifetime": 60, "pauses": False, "operation": "any"}
+SETTINGS |= {"signal_name": "SIGTERM", "log_text": None, "logged_at": []}
 
 
 @pytest_asyncio.fixture(scope="module", loop_scope="module")
@@ -234,17 +237,28 @@ time.sleep(600)
 
 
 async def test_a_job_that_has_gone_has_exited_but_one_whose_supervisor_is_strange_is_an_error(cluster, tmp_path):
-    settings = {"max_loss": 0, "late": 0, "lifetime": 60, "pauses": False, "operation": "any"}
-    settings |= {"signal_name": "SIGTERM", "log_text": None, "logged_at": []}
     async with suspending(cluster, f"python {script(tmp_path, CHANGED_SUPERVISOR)}", "is up"):
         for_gone, for_changed = (
-            Agent(cluster, uuid.uuid4().hex, "Checkpoint", jobs={job: None}, **settings) for job in ("gone", "changed")
+            Agent(cluster, uuid.uuid4().hex, "Checkpoint", jobs={job: None}, **SETTINGS) for job in ("gone", "changed")
         )
         await asyncio.gather(for_gone.start(), for_changed.start())
 
         assert (await eventually(for_gone.report))["work"]["gone"]["outcome"] == "exited"
         assert (await eventually(for_changed.report))["error"].startswith("RayTaskError")
         await for_gone.stop()
+
+
+async def test_the_agent_starts_in_an_image_that_has_only_python3(cluster, tmp_path, monkeypatch):
+    (tmp_path / "python3").write_text(f'#!/bin/sh\nPATH={os.defpath} exec {RAY_BIN}/python "$@"\n')
+    (tmp_path / "python3").chmod(0o755)
+    send = cluster.submit
+    monkeypatch.setattr(cluster, "submit", lambda job, entrypoint: send(job, f"PATH={tmp_path}; {entrypoint}"))
+    agent = Agent(cluster, uuid.uuid4().hex, "Checkpoint", jobs={"gone": None}, **SETTINGS)
+
+    await agent.start()
+
+    assert (await eventually(agent.report))["work"]["gone"]["outcome"] == "exited"
+    await agent.stop()
 
 
 async def resumed_from(cluster, entrypoint, says, **env):

@@ -12,6 +12,12 @@ class RayCluster(ray.RayKind):
         Right(
             "ray.io", "rayclusters", (*WATCH, "patch", "delete"), "Suspend a cluster, or delete it behind a finalizer."
         ),
+        Right(
+            "",
+            "serviceaccounts/token",
+            ("create",),
+            "Sign in to a RayCluster with enableK8sTokenAuth, as its head pod's own account.",
+        ),
     )
 
     def parts(self, target: Obj) -> list[Query]:

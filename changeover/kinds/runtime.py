@@ -16,6 +16,9 @@ _STEPS: dict[str, tuple[str, tuple[str, ...]]] = {
     "model-initializer": ("model-initializer", ("initializer", "model")),
 }
 _PLACEMENT = ("nodeSelector", "tolerations", "schedulingGates")
+# Trainer's Flux policy adds this container, and hands the trainer's command to this script as one argument.
+_FLUX_INSTALLER = "node/flux-installer"
+_FLUX_SCRIPT = ["/bin/bash", "/etc/flux-config/entrypoint.sh"]
 
 
 def live_runtime(s: Snapshot) -> Obj | None:
@@ -61,8 +64,11 @@ def drift(s: Snapshot, runtime: Obj | None) -> list[str]:
     live = s.one("JobSet")
     if not live or not runtime:
         return []
-    wanted = expected(s.target, runtime)
-    changes = image_changes(jobset.images(live["spec"]), jobset.images(wanted))
+    wanted, images = expected(s.target, runtime), jobset.images(live["spec"])
+    if dig(runtime, "spec", "mlPolicy", "flux") is not None:
+        images.pop(_FLUX_INSTALLER, None)  # Trainer chooses its image, unless a variable does, and those are compared
+        _wrap_for_flux(s.target, _trainer_container(wanted), _trainer_container(live["spec"]))
+    changes = image_changes(images, jobset.images(wanted))
     found = [f"{key}: running {old}, the runtime now says {new}" for key, old, new in changes]
     for job, template in jobset.templates(wanted).items():
         running = dig(jobset.templates(live["spec"]), job, "spec", default={})
@@ -74,6 +80,23 @@ def drift(s: Snapshot, runtime: Obj | None) -> list[str]:
         added = [v["name"] for v in dig(template, "spec", "volumes", default=[]) if v["name"] not in volumes]
         found += [f"{job}: the runtime now has volume {volume}" for volume in added]
     return found
+
+
+def _trainer_container(jobset_spec: Obj) -> Obj:
+    listed = dig(jobset.templates(jobset_spec), "node", "spec", "containers", default=[])
+    return next((container for container in listed if container["name"] == "node"), {})
+
+
+def _wrap_for_flux(trainjob: Obj, want: Obj, have: Obj) -> None:
+    own = dig(trainjob, "spec", "trainer", default={})
+
+    def wrapped(source: Obj) -> list[str]:
+        return [*_FLUX_SCRIPT, " ".join([*source.get("command", []), *own.get("args", [])]).strip()]
+
+    # Trainer 2.2 wraps only the TrainJob's own command, and drops the runtime's.
+    want["command"] = wrapped(own) if have.get("command") == wrapped(own) else wrapped(want)
+    if "args" in own:
+        want.pop("args", None)
 
 
 def _differences(have: Obj, want: Obj) -> list[str]:

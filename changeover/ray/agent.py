@@ -17,6 +17,7 @@ from changeover.ray.dashboard import Ray
 Task = Literal["Checkpoint", "Drain"]
 PREFIX = "changeover-"
 MOST_STARTS = 5
+_PYTHON = 'exec "$(command -v python || command -v python3)"'  # an image may have either name alone
 _REPORT = "changeover: "
 # Each task's name in its jobs' ids, and its modules, each after those that it imports.
 _TASKS = {
@@ -56,7 +57,7 @@ class Agent:
             return
         sources = {module: _source(module) for module in _TASKS[self._task][1]}
         order = {"task": self._task, "go": f"gcs://{self._name}.zip", "settings": self._settings, "sources": sources}
-        await self.ray.submit(self.job, shlex.join(["python", "-c", _source("main"), json.dumps(order)]))
+        await self.ray.submit(self.job, f"{_PYTHON} -c {shlex.join([_source('main'), json.dumps(order)])}")
 
     async def go(self, **order: object) -> None:
         # An uploaded package is the one message that the dashboard lets us send to a running job.

@@ -1,16 +1,19 @@
 """Ray's dashboard and Serve's port, through the API server's pod proxy."""
 
 import base64
+import time
 from typing import Any, Self
 from urllib.parse import quote
 
 from changeover import names
 from changeover.kinds import ray
 from changeover.kube.client import ApiError, Call, Kube, Reply
-from changeover.objects import Obj, Query, dig, label, name, namespace
+from changeover.objects import Obj, Query, dig, label, name, namespace, uid
 from changeover.plans import serve
 
 ENDED = ("STOPPED", "SUCCEEDED", "FAILED")
+RENEW_TOKEN_SECONDS = 300
+_TOKEN_SECONDS = 600  # the shortest life that Kubernetes gives a token
 
 
 class RayError(ApiError):
@@ -30,6 +33,8 @@ class Ray:
     def __init__(self, kube: Kube, head: Obj) -> None:
         self._kube, self.head = kube, head
         self._headers: dict[str, str] = {}
+        self._token_issued_at: float | None = None
+        """Only for a token from Kubernetes. Ray's own does not expire."""
 
     @classmethod
     async def connect(cls, kube: Kube, head: Obj) -> Self:
@@ -37,8 +42,11 @@ class Ray:
         self = cls(kube, head)
         mode = await self._send(Call("GET", "/api/authentication_mode", timeout=5), allow=404)
         if mode.status == 200 and mode.json()["authentication_mode"] != "disabled":
-            self._headers["X-Ray-Authorization"] = f"Bearer {await self._token()}"
+            await self._sign_in()
         return self
+
+    async def _sign_in(self) -> None:
+        self._headers["X-Ray-Authorization"] = f"Bearer {await self._token()}"
 
     async def _token(self) -> str:
         env = ray.container(self.head).get("env", [])
@@ -46,9 +54,21 @@ class Ray:
         if source := dig(variable, "valueFrom", "secretKeyRef"):
             secret = await self._kube.get(Query("Secret", namespace(self.head), source["name"]))
             variable = {"value": base64.b64decode(dig(secret, "data", source["key"], default="")).decode()}
-        if not variable.get("value"):
-            raise RayError(401, f"Ray wants a token, and pod {name(self.head)} has no RAY_AUTH_TOKEN to read")
-        return str(variable["value"]).strip()
+        if variable.get("value"):
+            return str(variable["value"]).strip()
+        if any(e["name"] == "RAY_ENABLE_K8S_TOKEN_AUTH" and e.get("value", "").lower() in ("true", "1") for e in env):
+            return await self._kubernetes_token()
+        raise RayError(401, f"Ray wants a token, and pod {name(self.head)} has no RAY_AUTH_TOKEN to read")
+
+    async def _kubernetes_token(self) -> str:
+        """A token of the head's own account, which Ray must accept. Ours would give our rights to the pod's owner."""
+        account = self.head["spec"].get("serviceAccountName", "default")
+        pod = {"apiVersion": "v1", "kind": "Pod", "name": name(self.head), "uid": uid(self.head)}
+        path = f"/api/v1/namespaces/{namespace(self.head)}/serviceaccounts/{account}/token"
+        body = {"spec": {"expirationSeconds": _TOKEN_SECONDS, "boundObjectRef": pod}}
+        reply = await self._kube.read(Call("POST", path, body))  # it stores nothing, so a dry run may ask too
+        self._token_issued_at = time.monotonic()
+        return str(reply.json()["status"]["token"])
 
     async def job(self, job: str) -> Obj | None:
         reply = await self._send(Call("GET", f"/api/jobs/{quote(job, safe='')}"), allow=404)
@@ -98,6 +118,8 @@ class Ray:
         return shut
 
     async def _send(self, call: Call, allow: int = 200) -> Reply:
+        if self._token_issued_at is not None and time.monotonic() - self._token_issued_at > RENEW_TOKEN_SECONDS:
+            await self._sign_in()
         path = proxy(self.head, ray.port(self.head, "dashboard", 8265), call.path)
         send: Any = self._kube.read if call.method == "GET" else self._kube.write
         reply: Reply = await send(call._replace(path=path, headers=self._headers))

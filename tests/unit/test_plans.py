@@ -189,6 +189,28 @@ def test_what_the_trainjob_itself_overrides_is_not_drift():
     ]
 
 
+@pytest.mark.parametrize(
+    ("trainer", "wrapped"),
+    [({"command": ["lmp"], "args": ["-v", "x"]}, "lmp -v x"), ({}, ""), ({}, "run it")],
+    ids=["the TrainJob's command", "none, as in Trainer 2.2", "the runtime's"],
+)
+def test_what_trainers_flux_policy_rewrites_is_not_drift(trainer, wrapped):
+    source, trainjob, jobset = SAMPLES.runtime(), SAMPLES.trainjob(), SAMPLES.jobset()
+    pod = ("spec", "replicatedJobs", 0, "template", "spec", "template", "spec")
+    source["spec"]["mlPolicy"], trainjob["spec"]["trainer"] = {"flux": {}}, trainer
+    node = dig(source["spec"]["template"], *pod, "containers", 0)
+    node["command"] = ["run", "it"]
+    dig(jobset, *pod, "containers", 0)["command"] = ["/bin/bash", "/etc/flux-config/entrypoint.sh", wrapped]
+    dig(jobset, *pod, "initContainers").append({"name": "flux-installer", "image": "flux-view"})
+    s = Snapshot(trainjob, [jobset])
+
+    assert runtime.drift(s, source) == []
+    node["command"] = ["another"]
+    assert len(runtime.drift(s, source)) == (wrapped == "run it")
+    del source["spec"]["mlPolicy"]["flux"]
+    assert "node/flux-installer: running flux-view, the runtime now says nothing" in runtime.drift(s, source)
+
+
 def test_a_raycluster_whose_flag_was_removed_is_told_false():
     cluster = stored(SAMPLES.raycluster(), {"conditions": [{"type": "RayClusterSuspended", "status": "True"}]})
     assert start_spec(Snapshot(cluster)) == {"suspend": False}

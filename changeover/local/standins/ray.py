@@ -68,7 +68,7 @@ class Cluster:
 
     def log(self, name: str) -> str:
         job = self.jobs[name]
-        if job.entrypoint.startswith("python -c"):
+        if "changeover_agent" in job.entrypoint:
             return f"changeover: {json.dumps(self._agent(job))}\n"
         said = re.search(r"echo (.*);", job.entrypoint)
         return f"{said[1]}\n" if said else job.log()

@@ -10,6 +10,8 @@ namespaced:
   - {apiGroups: ["batch"], resources: [jobs], verbs: [get, list, watch, patch, delete]}
   # Suspend a cluster, or delete it behind a finalizer.
   - {apiGroups: ["ray.io"], resources: [rayclusters], verbs: [get, list, watch, patch, delete]}
+  # Sign in to a RayCluster with enableK8sTokenAuth, as its head pod's own account.
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
   # Suspend a RayService, or change its spec.
   - {apiGroups: ["ray.io"], resources: [rayservices], verbs: [get, list, watch, patch]}
   # Name the cluster to go back to.
