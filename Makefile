@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint alerts faults pins rules
+.PHONY: demo test lint alerts faults pins rules reference
 
 demo: .venv/product
 	$(BIN)/changeover demo
@@ -23,6 +23,9 @@ faults: .venv/dev
 
 rules: .venv/product
 	$(BIN)/python -m changeover.permissions > deploy/chart/files/rules.yaml
+
+reference: .venv/product
+	$(BIN)/python -m changeover.cli.reference > docs/reference.md
 
 pins: .venv/product
 	$(BIN)/pip install -q uv

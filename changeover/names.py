@@ -3,12 +3,16 @@
 TASK_QUEUE = "changeover"
 MANAGER = "changeover"
 
-# Set by users, on their own objects.
-GUARD = "changeover.io/guard"  # a label, and also the finalizer that it brings
+# Set by users, on their own objects. The docstrings go into docs/reference.md.
+GUARD = "changeover.io/guard"  # also the finalizer that it brings
+"""A label. With `true`, the guard looks after changes that Git, Kueue or kubectl makes to the object."""
 CHECKPOINT_TIMEOUT = "changeover.io/checkpoint-timeout"
 CHECKPOINT_COMMAND = "changeover.io/checkpoint-command"
-FINISHED_INDEXES = "changeover.io/finished-indexes"  # "rerun" or "keep"
+"""The object's default for `--checkpoint-command`, and the only way to give one to a member of a fleet."""
+FINISHED_INDEXES = "changeover.io/finished-indexes"
+"""`rerun` if a job's indexes are ranks, which must all run again; `keep` if they are independent shards."""
 GIT_IGNORES = "changeover.io/git-ignores"
+"""`true` once Argo CD or Flux ignores the fields that Changeover changes, so that it need not refuse."""
 
 # Set by us.
 SUSPENDED = "changeover.io/suspended"  # annotation on the target: a records.SuspendRecord

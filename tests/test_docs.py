@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import yaml
 
+from changeover.cli import reference
 from tests.harness import eventually, run
 
 pytestmark = pytest.mark.local_only
@@ -47,3 +48,7 @@ def test_a_pages_excerpts_yaml_and_links_are_true(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_reference_is_current():
+    assert Path("docs/reference.md").read_text() == reference.page(), "run `make reference`"

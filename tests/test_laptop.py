@@ -132,6 +132,11 @@ async def test_a_state_folder_that_cannot_be_made_is_named(env, embedded):
     assert (ran.status, "Not a directory" in ran.err, "XDG_STATE_HOME" in ran.err) == (2, True, True), ran.err
 
 
+async def test_a_cache_folder_that_cannot_be_made_is_named(env):
+    ran = await env.cli("demo", XDG_CACHE_HOME=env.variables["KUBECONFIG"])
+    assert (ran.status, "XDG_CACHE_HOME" in ran.err, "Traceback" in ran.err) == (1, True, False), ran.err
+
+
 @pytest.mark.parametrize(
     ("program", "why"), [("echo 'Error: unknown flag'; echo; exit 1", "Error: unknown flag"), ("exit 7", "status 7")]
 )

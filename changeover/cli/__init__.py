@@ -31,6 +31,14 @@ _COMMANDS = {
     "completion": ("local", "Print a shell's completion script"),
 }
 
+EXIT_STATUSES = {
+    0: "Done, or already done",
+    1: "Failed, or still waiting; for a fleet, a member that failed or was refused, or a halt; for doctor, any finding",
+    2: "Refused, with nothing changed",
+    3: "Forced: it ended, but work may be lost, or requests were cut at a deadline that you did not set",
+    130: "Ctrl-C ended the command. An operation that it had started carries on.",
+}
+
 
 class _Lazy(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:

@@ -42,7 +42,7 @@ _SHORT = {"selector": "-l", "all_namespaces": "-A"}
 OBJECT = click.Argument(["words"], nargs=-1, required=True, metavar="KIND/NAME")
 NO_WAIT = click.Option(["--no-wait"], is_flag=True, help="Return once it has been started.")
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan or the refusal. Needs no Temporal.")
-_OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
+OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
 
 
 def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.Parameter]:
@@ -160,7 +160,7 @@ def command(
         return click.Command(
             name or run.__name__,
             callback=callback,
-            params=[*params, *KUBE_OPTIONS, _OUTPUT],
+            params=[*params, *KUBE_OPTIONS, OUTPUT],
             help=run.__doc__,
         )
 

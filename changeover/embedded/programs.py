@@ -44,7 +44,11 @@ async def find(program: str, package: str | None = None) -> str:
 
 async def install(program: str, package: str | None = None) -> str:
     spec = package or _PACKAGES[program]
-    prefix = platformdirs.user_cache_path("changeover", ensure_exists=True) / spec.replace(">", "").replace("=", "-")
+    try:
+        cache = platformdirs.user_cache_path("changeover", ensure_exists=True)
+    except OSError as error:
+        raise Failed(f"cannot make a cache for {spec} ({error}); set XDG_CACHE_HOME to a folder of yours") from None
+    prefix = cache / spec.replace(">", "").replace("=", "-")
     async with AsyncFileLock(f"{prefix}.lock"):
         if not (prefix / "complete").exists():
             import rattler
