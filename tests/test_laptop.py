@@ -145,3 +145,11 @@ async def test_any_other_failure_to_start_gives_the_servers_own_reason(env, embe
     (tmp_path / "temporal").chmod(0o755)
     ran = await embedded.cli("ui", PATH=f"{tmp_path}:{env.variables['PATH']}")
     assert (ran.status, why in ran.err, "Traceback" in ran.err) == (1, True, False), ran.err
+
+
+async def test_the_server_is_given_a_user_name_where_there_is_none(env, embedded, tmp_path):
+    """The real one insists on it only for a UID with no account, which a test cannot become without root."""
+    (tmp_path / "temporal").write_text(f'#!/bin/sh\n[ -n "$USER" ] && exec {env.servers.temporal_program} "$@"\n')
+    (tmp_path / "temporal").chmod(0o755)
+    ran = await embedded.cli("ui", PATH=f"{tmp_path}:{env.variables['PATH']}", USER=None)
+    assert ran.status == 0, ran.err

@@ -128,7 +128,7 @@ async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path, 
 
 
 def _last_line(log: Path) -> str:
-    return log.read_text(errors="replace").strip().rpartition("\n")[2][:500]
+    return log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]  # Go puts the cause last
 
 
 def is_held(lock: Path) -> bool:
@@ -189,6 +189,8 @@ async def temporal_server(
                 await reader.readexactly(1)  # gRPC speaks first, and the client is slow to give up
             await (await Client.connect(address)).count_workflows()
 
-        async with running(command, log, _TEMPORAL_VARIABLES, sockets) as process:
+        # It will not start unless its user has a name, and a container's often has none.
+        variables = _TEMPORAL_VARIABLES | {"USER": os.environ.get("USER") or str(os.getuid())}
+        async with running(command, log, variables, sockets) as process:
             await wait_until(ready, process, log)
             yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)
