@@ -42,7 +42,7 @@ _SHORT = {"selector": "-l", "all_namespaces": "-A"}
 OBJECT = click.Argument(["words"], nargs=-1, required=True, metavar="KIND/NAME")
 NO_WAIT = click.Option(["--no-wait"], is_flag=True, help="Return once it has been started.")
 DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan or the refusal. Needs no Temporal.")
-_OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
+OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
 
 
 def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.Parameter]:
@@ -139,7 +139,14 @@ def command(
             call = Invocation(where[0], where[1], where[2], output == "json")
 
             async def main() -> int:
-                return await run(call, **values) or 0
+                try:
+                    return await run(call, **values) or 0
+                except Exception as error:
+                    from temporalio.service import RPCError  # not at the top, since many commands need no Temporal
+
+                    if isinstance(error, RPCError):
+                        raise Failed(f"a call to Temporal failed: {error.message}") from None
+                    raise
 
             try:
                 ctx.exit(asyncio.run(main()))
@@ -153,7 +160,7 @@ def command(
         return click.Command(
             name or run.__name__,
             callback=callback,
-            params=[*params, *KUBE_OPTIONS, _OUTPUT],
+            params=[*params, *KUBE_OPTIONS, OUTPUT],
             help=run.__doc__,
         )
 

@@ -18,6 +18,7 @@ from filelock import AsyncFileLock, FileLock, Timeout
 from changeover.api.errors import Failed
 from changeover.embedded import private_network
 
+TEMPORAL_FILE, TEMPORAL_LOG = "temporal.db", "temporal.log"
 _PACKAGES = {
     "temporal": "temporalio-cli>=1.7",
     "etcd": "etcd>=3.4",
@@ -43,7 +44,11 @@ async def find(program: str, package: str | None = None) -> str:
 
 async def install(program: str, package: str | None = None) -> str:
     spec = package or _PACKAGES[program]
-    prefix = platformdirs.user_cache_path("changeover", ensure_exists=True) / spec.replace(">", "").replace("=", "-")
+    try:
+        cache = platformdirs.user_cache_path("changeover", ensure_exists=True)
+    except OSError as error:
+        raise Failed(f"cannot make a cache for {spec} ({error}); set XDG_CACHE_HOME to a folder of yours") from None
+    prefix = cache / spec.replace(">", "").replace("=", "-")
     async with AsyncFileLock(f"{prefix}.lock"):
         if not (prefix / "complete").exists():
             import rattler
@@ -117,9 +122,13 @@ async def detach(module: str, arguments: Sequence[str], ready: Path, log: Path, 
         process.stdin.write(stdin)
     while not ready.exists():
         if process.poll() is not None:
-            last = log.read_text().strip().rpartition("\n")[2]
-            raise Failed(f"the background process did not start: {last} (more in {log})")
+            why = _last_line(log) or f"it exited with status {process.returncode}"
+            raise Failed(f"the background process did not start: {why} (more in {log.parent})")
         await asyncio.sleep(0.02)
+
+
+def _last_line(log: Path) -> str:
+    return log.read_text(errors="replace").strip().rpartition("\n")[2][-300:]  # Go puts the cause last
 
 
 def is_held(lock: Path) -> bool:
@@ -146,7 +155,9 @@ async def wait_until(ready: Callable[[], Awaitable[object]], process: asyncio.su
     for task in tasks:
         task.cancel()
     if tasks[0] not in done:
-        raise Failed(f"{log.stem} did not start:\n{log.read_text(errors='replace')[-1500:]}")
+        status = process.returncode
+        what = "did not answer in 2 minutes" if status is None else f"exited with status {status}"
+        raise Failed(f"{log.stem} {what}: {_last_line(log) or 'it logged nothing'}")
 
 
 class TemporalServer(NamedTuple):
@@ -165,10 +176,10 @@ async def temporal_server(
     with _listening(2 if secluded else 0) as sockets:
         port, ui_port = _ports(sockets) if secluded else (ports or free_ports(2))
         command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
-        command += [f"--db-filename={folder / 'temporal.db'}", "--log-level=error"]
+        command += [f"--db-filename={folder / TEMPORAL_FILE}", "--log-level=error"]
         command += ["--sqlite-pragma=journal_mode=WAL", "--sqlite-pragma=synchronous=NORMAL"]
         command += [f"--dynamic-config-value={setting}" for setting in _TEMPORAL_SETTINGS]
-        address, log = f"127.0.0.1:{port}", folder / "temporal.log"
+        address, log = f"127.0.0.1:{port}", folder / TEMPORAL_LOG
         if secluded:
             command = private_network.command(os.getuid(), sockets, command)
 
@@ -178,6 +189,8 @@ async def temporal_server(
                 await reader.readexactly(1)  # gRPC speaks first, and the client is slow to give up
             await (await Client.connect(address)).count_workflows()
 
-        async with running(command, log, _TEMPORAL_VARIABLES, sockets) as process:
+        # It will not start unless its user has a name, and a container's often has none.
+        variables = _TEMPORAL_VARIABLES | {"USER": os.environ.get("USER") or str(os.getuid())}
+        async with running(command, log, variables, sockets) as process:
             await wait_until(ready, process, log)
             yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)

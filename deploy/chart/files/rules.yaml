@@ -10,6 +10,8 @@ namespaced:
   - {apiGroups: ["batch"], resources: [jobs], verbs: [get, list, watch, patch, delete]}
   # Suspend a cluster, or delete it behind a finalizer.
   - {apiGroups: ["ray.io"], resources: [rayclusters], verbs: [get, list, watch, patch, delete]}
+  # Sign in to a RayCluster with enableK8sTokenAuth, as its head pod's own account.
+  - {apiGroups: [""], resources: [serviceaccounts/token], verbs: [create]}
   # Suspend a RayService, or change its spec.
   - {apiGroups: ["ray.io"], resources: [rayservices], verbs: [get, list, watch, patch]}
   # Name the cluster to go back to.
@@ -50,7 +52,8 @@ namespaced:
   # Learn whether something that lags behind the EndpointSlices points at a Service.
   - {apiGroups: ["gateway.networking.k8s.io"], resources: [referencegrants], verbs: [list]}
   # Lock an object, and record what is done.
-  - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch]}
+  # Make a Lease go with its object. OpenShift lets only those who may delete something give it an owner.
+  - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
   # Say what happened, and learn why an operator rejects a spec.
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
 clusterWide:
