@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import replace
 
 from temporalio.plugin import SimplePlugin
-from temporalio.worker import Worker
+from temporalio.worker import Worker, WorkflowRunner
+from temporalio.worker.workflow_sandbox import SandboxedWorkflowRunner
 
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
@@ -26,6 +28,14 @@ WORKFLOWS = [
 ]
 
 
+def _with_kinds_passed_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+    """Checking a request imports the adapters, which the sandbox would otherwise load again for every run."""
+    runner = runner or SandboxedWorkflowRunner()
+    if not isinstance(runner, SandboxedWorkflowRunner):
+        return runner
+    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("changeover.kinds"))
+
+
 class ChangeoverPlugin(SimplePlugin):
     """Pass it to `Worker(..., plugins=[ChangeoverPlugin()])`.
 
@@ -44,7 +54,13 @@ class ChangeoverPlugin(SimplePlugin):
         self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
         self.loops = Loops(self.kube, self.scopes, guard_cap)
         activities = Activities(self.kube).all()
-        super().__init__("changeover", workflows=WORKFLOWS, activities=activities, interceptors=[InputCheck()])
+        super().__init__(
+            "changeover",
+            workflows=WORKFLOWS,
+            activities=activities,
+            interceptors=[InputCheck()],
+            workflow_runner=_with_kinds_passed_through,
+        )
 
     def scopes(self) -> list[str]:
         """The namespaces to watch, where "" is all."""
