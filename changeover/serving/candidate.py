@@ -38,7 +38,7 @@ class Candidate:
         self.ctx, self.roll, self.cluster, self.specs = ctx, roll, cluster, specs
         self.serving: list[Obj] = []
         self.endpoints = 1
-        self._naming_seconds = min(NAMING_SECONDS, self.roll.ready_timeout)
+        self._naming_seconds = min(NAMING_SECONDS, self.roll.ready_timeout / 2)
         self._ray: Ray | None = None
         self._reached = self._deployed = float("-inf")
 
