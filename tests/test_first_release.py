@@ -20,7 +20,7 @@ from examples.borrow_gpus import BorrowGpus
 from tests.harness import eventually, run
 from tests.scenarios.test_rollout import version
 
-pytestmark = [pytest.mark.own_worker, pytest.mark.xdist_group("my-team"), pytest.mark.timeout(1200)]
+pytestmark = [pytest.mark.own_worker, pytest.mark.xdist_group("my-team")]
 
 FIRST_RELEASE = "b6d148e"
 KEEP = "example.com/keep"

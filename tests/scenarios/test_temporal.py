@@ -22,12 +22,13 @@ async def events(handle):
 
 async def reset(env, handle, to_task):
     """As the history UI does. `to_task` counts the workflow's tasks, from the end if it is negative."""
-    temporal, history = env.client.temporal, await handle.workflow.fetch_history()
+    temporal, first_run = env.client.temporal, handle.workflow.first_execution_run_id
+    history = await temporal.get_workflow_handle(handle.id, run_id=first_run).fetch_history()
     tasks = [event for event in history.events if event.HasField("workflow_task_completed_event_attributes")]
     reply = await temporal.workflow_service.reset_workflow_execution(
         ResetWorkflowExecutionRequest(
             namespace=temporal.namespace,
-            workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=handle.workflow.first_execution_run_id),
+            workflow_execution=WorkflowExecution(workflow_id=handle.id, run_id=first_run),
             workflow_task_finish_event_id=tasks[to_task].event_id,
             request_id=str(uuid.uuid4()),
         )

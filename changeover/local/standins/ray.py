@@ -21,6 +21,8 @@ from changeover.local.standins.world import World
 from changeover.objects import Obj, controller, deleting, dig, label, namespace, query, uid
 
 TOKEN = "stand-in-token"
+_ORDER = """'{"task":"""
+"""How the last argument of our agent's command begins."""
 _START_SECONDS = 1
 """What a replica takes to start, before it loads its model."""
 
@@ -28,7 +30,7 @@ _START_SECONDS = 1
 @cache
 def _order(entrypoint: str) -> Obj:
     """The agent's last argument, without its sources, which are slow to unquote."""
-    order, sources, _ = entrypoint[entrypoint.rindex("""'{"task":""") :].partition(', "sources":')
+    order, sources, _ = entrypoint[entrypoint.rindex(_ORDER) :].partition(', "sources":')
     return dict(json.loads(shlex.split(order + "}'" if sources else order)[0]))
 
 
@@ -68,7 +70,7 @@ class Cluster:
 
     def log(self, name: str) -> str:
         job = self.jobs[name]
-        if "changeover_agent" in job.entrypoint:
+        if _ORDER in job.entrypoint:
             return f"changeover: {json.dumps(self._agent(job))}\n"
         said = re.search(r"echo (.*);", job.entrypoint)
         return f"{said[1]}\n" if said else job.log()
