@@ -4,7 +4,7 @@ import asyncio
 from contextlib import suppress
 from datetime import timedelta
 
-from changeover.execution.activity import activity
+from changeover.execution.activity import activity, despite_passing_faults
 from changeover.execution.context import Context
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
@@ -25,22 +25,26 @@ from changeover.stopping.pod_watch import PodWatch
 @activity("Commit: from here on, the suspend runs to its end")
 async def commit_suspend(ctx: Context, order: RequestSuspension) -> Committed:
     """If the kubelet is to signal the pods, this also sees how they answer: a pod's exit status goes with it."""
-    earlier_attempt = ctx.lock.holder.owed(RequestSuspension)
-    order, committed = earlier_attempt or order, ctx.lock.holder.fact(Committed)
+    committed = ctx.lock.holder.fact(Committed)
     if order.stop.notice != "pods":
         return committed or await _commit(ctx, order)
     if committed and committed.checkpointed:
         return committed
-    async with PodWatch(ctx, order.stop) as watch:
-        if not earlier_attempt:
-            order.stop.saving.pods = len(watch.watched)
-        committed = committed or await _commit(ctx, order)
-        committed.checkpointed = Checkpointed(saved=await watch.endings())
-    await ctx.lock.save(committed)
-    return committed
+    earlier_attempt = ctx.lock.holder.owed(RequestSuspension)
+    async with PodWatch(ctx, (earlier_attempt or order).stop) as watch:
+        order.stop.saving.pods = len(watch.watched)
+
+        async def commit_and_see_endings() -> Committed:
+            committed = ctx.lock.holder.fact(Committed) or await _commit(ctx, order)
+            committed.checkpointed = Checkpointed(saved=await watch.endings())
+            await ctx.lock.save(committed)
+            return committed
+
+        return await despite_passing_faults(ctx, commit_and_see_endings)
 
 
 async def _commit(ctx: Context, order: RequestSuspension) -> Committed:
+    order = ctx.lock.holder.owed(RequestSuspension) or order
     stop, may_have_changed = order.stop, ctx.op.action != "guard" and not (order.then and order.then.revive)
     async with View(ctx.kube) as view:
         if not ctx.lock.holder.owed(RequestSuspension):

@@ -107,6 +107,21 @@ async def perform(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
             await asyncio.sleep(3)
 
 
+async def despite_passing_faults(ctx: Context, work: Callable[[], Awaitable[Out]]) -> Out:
+    """Repeats a part of an activity, for one that would lose what it has seen if it began again."""
+    delay = 0.0
+    while True:
+        try:
+            if delay:
+                await ctx.lock.load("retry")
+            return await work()
+        except ApiError as error:
+            if not error.transient:
+                raise
+            ctx.say(f"trying again: {error}")
+            await asyncio.sleep(delay := max(min(2 * delay, 3), 0.02, error.retry_after))
+
+
 def _keeps_pods_alive(ctx: Context) -> bool:
     """If so, giving up would leave GPUs behind our finalizer."""
     return bool(ctx.lock.holder.owed(DeletePods)) and not ctx.lock.holder.fact(PodsGone)
