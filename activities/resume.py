@@ -57,6 +57,8 @@ async def clear_failure(ctx: Context, order: ClearFailure) -> None:
     patient_until = time.monotonic() + REVIVE_SECONDS
 
     async def followed(view: View) -> str | None:
+        if waiting := await cleared(view):  # Trainer writes its status from a cache, and so can put the failure back
+            return waiting
         s = await ctx.look(view)
         if waiting := kind.why_not_revived(s, revival):
             if time.monotonic() >= patient_until and (patch := kind.push_revive(s)):

@@ -180,6 +180,18 @@ async def test_a_trainjob_that_lost_its_jobset_at_its_deadline_restarts_only_by_
     assert set(result.started.images.values()) == {env.other_image} and result.started.pods == 2
 
 
+@pytest.mark.local_only
+async def test_a_failure_that_trainer_writes_back_from_its_cache_is_cleared_again(env):
+    target = await add_ranks(env, "trainjob", spec={"activeDeadlineSeconds": 5})
+    failed = (await env.until(target, lambda s: is_true(s.target, "Failed") and not s.one("JobSet"))).target
+    async with env.operator_down():
+        handle = await env.start(Restart, target, adopt_runtime=True)
+        await env.until(target, lambda s: not is_true(s.target, "Failed"))
+        await env.patch(target, {"status": failed["status"]}, status=True)
+        await env.until(target, lambda s: not is_true(s.target, "Failed"))
+    assert (await handle.result()).started.pods == 2
+
+
 async def test_a_job_that_succeeded_is_not_restarted(env):
     target = await add_ranks(env, "jobset")
     for pod in await env.all("Pod"):
