@@ -10,19 +10,21 @@ from changeover.api.results import Data
 from changeover.execution.activity import activity
 from changeover.execution.context import Context
 from changeover.kinds import Snapshot, pods, ray, rayservice
+from changeover.kube import traffic_split
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import Gone
 from changeover.kube.view import View
-from changeover.lock.cleanups import DeletePods, GoBack, KeepOldSpec
-from changeover.lock.facts import AnyFact, Committed, DrainEnded, TrafficMoved, WentBack
+from changeover.lock.cleanups import AnyCleanup, DeletePods, GoBack, KeepOldSpec, StopAgent
+from changeover.lock.facts import AnyFact, Committed, DrainEnded, Judged, TrafficMoved, WentBack
 from changeover.lock.record import Phase
 from changeover.lock.sweep import remove_our_marks
 from changeover.objects import label
 from changeover.plans.rollout import KUBE_PROXY
 from changeover.records import ObjectRef, Roll, Stop
-from changeover.serving import endpoints, revert
+from changeover.serving import endpoints, meter, revert
 from changeover.serving.candidate import remove_gate
 from changeover.serving.drain import Drain
+from changeover.serving.meter import CannotCount, Comparison, Meter, Window
 from changeover.serving.specs import Specs
 
 UNTOUCHED_SECONDS = 60.0
@@ -39,17 +41,38 @@ async def await_endpoints(ctx: Context, release: Release) -> TrafficMoved:
         return await endpoints.why_not_moved(ctx, view, s, release.roll.old, release.endpoints)
 
     await ctx.until(moved)
-    return TrafficMoved(at=ctx.kube.now())
+    traffic_moved = TrafficMoved(at=ctx.kube.now())
+    if release.cluster and release.roll.checks.canary:
+        await traffic_split.end(ctx.kube, await ctx.target())
+        with suppress(ApiError):
+            await (await Meter(ctx, release.cluster).agent()).tell("settle")
+    return traffic_moved
 
 
 class DrainOldCluster(Data):
-    roll: Roll
+    release: Release
+    window: Window | None
+    """None if the new version is not to be judged."""
     traffic_left_at: datetime
 
 
 @activity("Move clients off the old pods, and let their requests finish")
-async def drain_old_cluster(ctx: Context, order: DrainOldCluster) -> None:
-    await ctx.until(_drain(ctx, order.roll, order.roll.old, order.traffic_left_at).why_not_quiet, poll=0.1)
+async def drain_old_cluster(ctx: Context, order: DrainOldCluster) -> Judged | None:
+    """Going back is still cheap, so the new version is judged meanwhile."""
+    roll, look = order.release.roll, None
+    drain, comparison = _drain(ctx, roll, roll.old, order.traffic_left_at), Comparison(ctx, roll, order.release.cluster)
+
+    async def drained(view: View) -> str | None:
+        nonlocal look
+        with suppress(ApiError, CannotCount):
+            look = await comparison.look(look.window if look else order.window) if order.window else None
+        if look and look.step.verdict == "failed":
+            await meter.record(ctx, look.step)
+            raise Failed(look.step.failure())
+        return await drain.why_not_quiet(view)
+
+    await ctx.until(drained, poll=0.1)
+    return await meter.record(ctx, look.step) if look and not ctx.lock.holder.fact(Judged) else None
 
 
 def _drain(ctx: Context, roll: Roll, cluster: ObjectRef, traffic_left_at: datetime) -> Drain:
@@ -66,13 +89,14 @@ class CommitRollout(Data):
 async def commit_rollout(ctx: Context, order: CommitRollout) -> Committed:
     if committed := ctx.lock.holder.fact(Committed):
         return committed
-    roll, s = order.release.roll, await ctx.look()
+    roll, new, s = order.release.roll, order.release.cluster, await ctx.look()
+    assert new
     if why := await endpoints.why_not_moved(ctx, ctx.kube, s, roll.old, 1):
         raise Failed(f"{roll.old.name} cannot be deleted: {why}")
     unused = [cluster for cluster in await endpoints.unused_clusters(ctx, s) if ObjectRef.of(cluster) == roll.old]
-    committed = await _choose_to_delete(ctx, s, [*map(ObjectRef.of, unused)], keep=[roll.old, order.release.cluster])
-    delete = DeletePods(stop=committed.stop, target_runs_on=True)
-    ctx.lock.commit([delete, KeepOldSpec()] if roll.ours else [delete])
+    committed = await _choose_to_delete(ctx, s, [*map(ObjectRef.of, unused)], keep=[roll.old, new])
+    owed: list[AnyCleanup] = [DeletePods(stop=committed.stop, target_runs_on=True), StopAgent(cluster=new)]
+    ctx.lock.commit([*owed, KeepOldSpec()] if roll.ours else owed)
     await ctx.lock.save(order.moved, order.drained, committed)
     return committed
 
@@ -141,6 +165,9 @@ async def _delete_unused_clusters(ctx: Context, back: GoBack) -> list[AnyFact]:
         for cluster in filter(None, [back.roll.old, back.new]):
             await remove_our_marks(ctx.kube, ctx.op.query(cluster), cluster.uid)
         return []
+    await traffic_split.end(ctx.kube, s.target)
+    for cluster in filter(None, [back.roll.old, back.new]):
+        await ctx.stop_agent(cluster, "Drain")
     unused = [ObjectRef.of(c) for c in await endpoints.unused_clusters(ctx, s) if revert.is_ours_to_delete(back, c)]
     runs = back.reverted_at and await revert.runs_again(
         ctx, back.roll, s.target, UNTOUCHED_SECONDS, send=back.unforeseen

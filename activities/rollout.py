@@ -1,8 +1,6 @@
 """A rollout up to the switch: the change, the checks behind the gate, and the opening."""
 
-from contextlib import suppress
-
-from changeover.api.errors import Failed, Refused, Superseded
+from changeover.api.errors import Failed, Refused
 from changeover.api.requests import AnyRequest
 from changeover.api.results import Data
 from changeover.execution.activity import activity
@@ -11,20 +9,18 @@ from changeover.kinds import rayservice
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.view import View
-from changeover.lock import lease
+from changeover.lock import rejection
 from changeover.lock.cleanups import ChangeSpec, GoBack, KeepOldSpec
 from changeover.lock.facts import GateOpened
-from changeover.objects import Obj
+from changeover.objects import Obj, Query
 from changeover.planner.planning import wanted_spec
 from changeover.plans import serve
 from changeover.records import ObjectRef, Roll
-from changeover.redaction import redact
 from changeover.serving import drain
 from changeover.serving.candidate import Candidate, remove_gate
 from changeover.serving.probes import Prober
 from changeover.serving.specs import Specs, await_observed, has_spec
 from changeover.stopping import teardown
-from changeover.words import some
 
 
 class SaveSpecs(Data):
@@ -94,6 +90,8 @@ class Release(Data):
     """Its cluster, once that is known. For a change in place there is none."""
     endpoints: int = 1
     """How many ready endpoints it must have."""
+    has_traffic: bool = False
+    """KubeRay switched to it before the guard's gate was shut."""
 
 
 @activity("Wait until the new cluster is ready, warm and probed")
@@ -104,7 +102,9 @@ async def await_ready(ctx: Context, release: Release) -> Release:
         return await candidate.behind_gate(view) or await prober.check(candidate.serving)
 
     await ctx.until(passed, poll=0.25)  # the guard's gate is a race with KubeRay's next pass, 2 s after its first
-    return Release(roll=release.roll, cluster=candidate.cluster, endpoints=candidate.endpoints)
+    assert candidate.cluster
+    switched = rayservice.active(await ctx.target()) == candidate.cluster.name
+    return Release(roll=release.roll, cluster=candidate.cluster, endpoints=candidate.endpoints, has_traffic=switched)
 
 
 @activity("Wait for `changeover promote`")
@@ -119,33 +119,18 @@ class Rejection(Data):
     why: str
 
 
-@activity("Keep the gate shut until someone reverts the change")
-async def keep_gate_shut(ctx: Context, rejection: Rejection) -> str:
-    """Returns what ended the wait. It cannot sleep: a restarted KubeRay takes the gate off, and switches 2 s later."""
-    back = ctx.lock.owe(GoBack(roll=rejection.roll))
-    if not back.rejected:
-        back.rejected, back.roll.generation = True, (await ctx.target())["metadata"]["generation"]
-        await ctx.lock.save()
-    candidate = await Candidate.load(ctx, back.roll)
-    advice = f"{rejection.why}. The gate stays shut, and {back.roll.old.name} serves on: revert the change to its spec"
+@activity("Reject the change")
+async def reject(ctx: Context, order: Rejection) -> None:
+    """For the guard. Going back then removes the new cluster's pods, and keeps them away."""
+    back = ctx.lock.owe(GoBack(roll=order.roll))
+    service = await ctx.target()
+    back.rejected_version = back.rejected_version or rejection.fingerprint(service)
+    if not back.new and (pending := rayservice.pending(service)):
+        cluster = await ctx.kube.get(Query("RayCluster", ctx.op.namespace, pending))
+        back.new = ObjectRef.of(cluster) if cluster else None
+    await ctx.lock.save()
+    advice = f"{order.why}. Its pods are removed, and {order.roll.old.name} serves on: revert or mend the change"
     await ctx.announce("GuardRejected", advice, warning=True)
-
-    async def reverted(view: View) -> str:
-        with suppress(Failed):
-            await candidate.behind_gate(view)
-        s = await candidate.look(view)
-        if candidate.cluster and rayservice.active(s.target) == candidate.cluster.name:
-            raise Superseded("KubeRay switched to it nevertheless")
-        if s.target["metadata"]["generation"] != back.roll.generation:
-            raise Superseded("its spec has been changed again")
-        if await lease.is_wanted(view, ctx.op.namespace, ctx.op.uid):  # the guard comes back after that operation
-            raise Superseded("another operation asked for the lock")
-        return advice
-
-    try:
-        return str(await ctx.until(reverted, poll=0.5))
-    except Superseded as then:
-        return str(then)
 
 
 @activity("Open the gate")
@@ -181,27 +166,10 @@ async def await_deployed(ctx: Context, roll: Roll) -> None:
                 await candidate.deploy(serve.config(s.target["spec"]))
                 sent = True
                 return "deploying"
+            cold = await candidate.warm_up(serve.config(s.target["spec"]), status, in_use={})
         except ApiError as error:
             return f"cannot ask Ray: {error}"
-        return candidate.unready(s, roll.old, status) or await prober.check(candidate.serving)
+        return candidate.unready(s, roll.old, status) or cold or await prober.check(candidate.serving)
 
     await ctx.until(running, poll=0.25)
-
-
-@activity("Bake: keep the old cluster warm, and keep probing")
-async def check_health(ctx: Context, release: Release) -> None:
-    """Returns at once if all is well. Otherwise it looks again, and fails if the trouble lasts."""
-    roll, cluster = release.roll, release.cluster or release.roll.old
-    candidate, prober = await Candidate.load(ctx, roll, release.cluster), await Prober.load(ctx, roll)
-
-    async def healthy(view: View) -> str | None:
-        s = await candidate.look(view)
-        try:
-            status = await candidate.status(s, cluster)
-            candidate.unready(s, cluster, status)
-            trouble = redact(some(serve.in_status(status, "UNHEALTHY")), s.target)
-        except ApiError as error:
-            trouble = str(error)
-        return await prober.check(candidate.serving, trouble)
-
-    await ctx.until(healthy, poll=0)
+    await candidate.deploy(serve.config((await ctx.target())["spec"]))  # without the override that made each start

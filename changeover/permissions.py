@@ -20,7 +20,7 @@ _SHARED = (
         "",
         "pods",
         ("list", "watch", "patch", "delete"),
-        "Give pods a deadline in case every worker dies, and delete them with a short grace.",
+        "Give pods a deadline in case every worker dies, delete them with a short grace, and label a canary's.",
     ),
     Right("", "pods/log", ("get",), "See a job log its checkpoint, tell how a pod ended, and keep its last lines."),
     Right(
@@ -36,6 +36,7 @@ _SHARED = (
         "Read Ray's token. Keep specs, headers and logs out of Temporal. There is no list: Secrets are read by name.",
     ),
     Right("", "services", ("list", "watch"), "See traffic move."),
+    Right("", "services", ("patch",), "Give a canary its share of the traffic."),
     Right("discovery.k8s.io", "endpointslices", ("list", "watch"), "See traffic move."),
     Right("networking.k8s.io", "ingresses", ("list",), _ROUTES),
     *(

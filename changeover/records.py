@@ -131,6 +131,9 @@ class Roll(Data):
     """The least time for which a cluster is kept after losing its traffic."""
     pending: ObjectRef | None = None
     """The cluster that KubeRay has begun already, for someone else's change."""
+    promote_timeout: float = 3600
+    held_back: str | None = None
+    """Why the guard rejects the change unseen."""
     staged: str | None = None
     """The Secret that holds the probe's body and headers."""
 

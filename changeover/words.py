@@ -18,3 +18,7 @@ def some(items: Iterable[str], most: int = 3) -> str:
     listed = list(items)
     rest = f"; and {len(listed) - most} more" if len(listed) > most else ""
     return "; ".join(listed[:most]) + rest
+
+
+def percent(share: float) -> str:
+    return f"{share * 100:g}%"

@@ -313,6 +313,9 @@ class Env:
             hidden = label(obj, "ray.io/originated-from-crd") and not label(obj, ray.ORIGIN)
             if names.HOLD in finalizers(obj) or label(obj, names.HOLD) or hidden:
                 found.append(ref(obj))
+        for obj in (*await self.all("Pod"), *await self.all("Service"), *await self.all("RayCluster")):
+            if names.TRAFFIC in json.dumps([obj["metadata"].get("labels"), obj["spec"]]):
+                found.append(f"the canary's label on {ref(obj)}")
         return found + [ref(s) for s in await self.all("RayService") if names.GATE in s["spec"]["serveConfigV2"]]
 
     async def settled(self):

@@ -5,9 +5,10 @@ import http.client
 import os
 import re
 import uuid
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 
+import aiohttp
 import pytest
 import pytest_asyncio
 
@@ -386,6 +387,24 @@ async def test_tune_gets_the_signal_on_which_it_saves_and_its_trials_resume_wher
         assert all(start >= step for start, step in zip(await eventually(both_started), reached, strict=True))
 
 
+async def assert_counted(agent, port):
+    """Failures in mid-stream count. Our own probes, health checks and clients that leave a stream do not."""
+
+    async def ask(path, read=True, **headers):
+        with suppress(aiohttp.ClientPayloadError):
+            async with aiohttp.request("GET", f"http://127.0.0.1:{port}{path}", headers=headers) as response:
+                await (response.read() if read else response.content.readline())
+
+    async def counted():
+        counts = (await agent.report())["traffic"].get("default", {})
+        return counts if counts.get("requests") == 5 else None
+
+    await asyncio.gather(ask("/-/healthz"), ask("/busy", **{"Changeover-Probe": "true"}), ask("/?stream=9", read=False))
+    await asyncio.gather(ask("/"), ask("/busy"), ask("/?stream=1"), ask("/?stream=1&break=1"))
+    counts = await eventually(counted, timeout=30)
+    assert (counts["errors"], counts["rejected"], sum(counts["latencies"].values())) == (2, 0, 3)
+
+
 async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster):
     (port,) = programs.free_ports(1)
     await cluster.deploy(
@@ -408,10 +427,12 @@ async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(
         return (await agent.report()).get("open") == number
 
     await eventually(running)
-    idle, streaming = await eventually(connect), connect()
+    await eventually(connect)
     agent = Agent(cluster, uuid.uuid4().hex, "Drain", ports=[port])
     await agent.start()
-    assert await eventually(agent.report) == {"proxies": 1}
+    assert await eventually(agent.report) == {"traffic": {}}
+    await assert_counted(agent, port)
+    idle, streaming = await eventually(connect), connect()
     stream = get(streaming, "/?stream=8")
 
     await agent.go()

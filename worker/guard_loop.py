@@ -10,7 +10,7 @@ from changeover.api.requests import Guard
 from changeover.kinds import KINDS, Snapshot, kind_of, ray
 from changeover.kube.client import Kube
 from changeover.kube.view import View
-from changeover.lock import lease, sweep
+from changeover.lock import lease, rejection, sweep
 from changeover.objects import Obj, Query, controller, deleting, finalizers, namespace, ref, uid
 from changeover.plans.guard import GUARDED
 from changeover.worker.loop import Loop
@@ -40,13 +40,17 @@ class GuardLoop(Loop):
         for part in clusters + (await self._list(view, "JobSet") if "TrainJob" in kinds else []):
             parts.setdefault(controller(part).get("uid", ""), []).append(part)
         causes: set[str] = set()
+        rejected = await self._list(view, "RayCluster", names.REJECTED)
+        for cluster in rejected:
+            await self.attempt(cluster, partial(self._end_rejection, cluster, targets))
+        held_back = {controller(cluster).get("uid") for cluster in rejected}
 
         async def check(target: Obj) -> None:
             if cause := kind_of(target["kind"]).unattended(Snapshot(target, parts.get(uid(target), []))):
                 causes.add(cause)
                 await self._start_guard(target, cause)
 
-        for target in targets:
+        for target in (target for target in targets if uid(target) not in held_back):
             await self.attempt(target, partial(check, target))
         self._not_before = {cause: when for cause, when in self._not_before.items() if cause in causes}
         for cluster in clusters:
@@ -54,6 +58,10 @@ class GuardLoop(Loop):
 
     async def pause(self, view: View) -> None:
         await view.changed(1)
+
+    async def _end_rejection(self, cluster: Obj, guarded: list[Obj]) -> None:
+        if not any(rejection.stands(cluster, service) for service in guarded):  # which saves a read in each round
+            await rejection.end_if_due(self.kube, cluster)
 
     async def _set_finalizer(self, cluster: Obj, owners: set[str]) -> None:
         wanted = controller(cluster).get("uid") in owners and not deleting(cluster)

@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from changeover.workflows.operation import OperationWorkflow
+from changeover.workflows.canary import RollingWorkflow, run_canary
 from changeover.workflows.resume import start_run
 from changeover.workflows.rollout import replace_cluster, wait_until_ready
 from changeover.workflows.suspend import stop_run
@@ -17,7 +17,7 @@ with workflow.unsafe.imports_passed_through():
 
 
 @workflow.defn(name="Guard")
-class Guard(OperationWorkflow):
+class Guard(RollingWorkflow):
     @workflow.run
     async def run(self, request: requests.Guard) -> Result:
         async with self.locked(request) as plan:
@@ -31,19 +31,23 @@ class Guard(OperationWorkflow):
         return self.result
 
 
-async def guard_rollout(op: OperationWorkflow, roll: Roll) -> None:
+async def guard_rollout(op: RollingWorkflow, roll: Roll) -> None:
     await op.do(rollout.change_spec, ChangeSpec(roll=roll))  # it only detaches the old cluster
     try:
+        if roll.held_back:
+            raise Failed(roll.held_back)
         release = await wait_until_ready(op, rollout.Release(roll=roll))
+        if not release.has_traffic:
+            await run_canary(op, release)
     except Superseded:
         raise
     except Failed as why:
-        then = await op.wait(rollout.keep_gate_shut, rollout.Rejection(roll=roll, why=str(why)))
-        raise Failed(f"{why}; the gate was kept shut until {then}") from None
+        await op.do(rollout.reject, rollout.Rejection(roll=roll, why=str(why)))
+        raise
     await replace_cluster(op, release)
 
 
-async def guard_suspend(op: OperationWorkflow, stop: Stop) -> None:
+async def guard_suspend(op: RollingWorkflow, stop: Stop) -> None:
     op.commit()  # whoever suspended it has decided for us
     if stop.saving.wait:
         stop.saving = await op.do(prepare.await_checkpoint, stop)

@@ -12,7 +12,7 @@ with workflow.unsafe.imports_passed_through():
     from changeover.activities import cleanup, lock
     from changeover.api.errors import Failed, Refused
     from changeover.api.requests import ObjectRequest, StartOptions
-    from changeover.api.results import Data, Status
+    from changeover.api.results import CanaryStep, Data, Status
     from changeover.lock.held import LockLost
     from changeover.lock.record import Claim, Operation, Phase, Requester
     from changeover.records import Plan, Start
@@ -29,6 +29,8 @@ def own_claim() -> Claim:
 
 
 class OperationWorkflow(Steps):
+    canary: CanaryStep | None = None
+
     @workflow.query
     def status(self) -> Status:
         return Status(
@@ -38,6 +40,7 @@ class OperationWorkflow(Steps):
             step=self.step,
             waiting_for=self.waiting_for,
             can_be_undone=not self.phase.must_finish,
+            canary=self.canary,
         )
 
     @workflow.signal

@@ -2,7 +2,7 @@
 
 from temporalio import workflow
 
-from changeover.workflows.operation import OperationWorkflow
+from changeover.workflows.canary import RollingWorkflow, run_canary
 from changeover.workflows.resume import start_run, wait_until_running
 from changeover.workflows.rollout import change_spec, replace_cluster, wait_until_ready
 from changeover.workflows.suspend import get_ready_to_stop, stop_run
@@ -13,13 +13,15 @@ with workflow.unsafe.imports_passed_through():
 
 
 @workflow.defn(name="Restart")
-class Restart(OperationWorkflow):
+class Restart(RollingWorkflow):
     @workflow.run
     async def run(self, request: requests.Restart) -> Result:
         async with self.locked(request) as plan:
             if plan.roll:
                 release = await change_spec(self, plan.roll, request)
-                await replace_cluster(self, await wait_until_ready(self, release))
+                release = await wait_until_ready(self, release)
+                await run_canary(self, release)
+                await replace_cluster(self, release)
             if plan.stop:
                 await get_ready_to_stop(self, plan.stop, request)
                 await stop_run(self, plan.stop, then=plan.start)

@@ -5,44 +5,40 @@ Until the commit point, a failure or a cancel goes back: `change_spec` leaves th
 
 from temporalio import workflow
 
-from changeover.workflows.operation import OperationWorkflow
+from changeover.workflows.canary import RollingWorkflow, conclude, judge, run_canary, start_counting
 from changeover.workflows.steps import TimedOut, check_interval, seconds_since
 
 with workflow.unsafe.imports_passed_through():
-    from changeover.activities import retire, rollout, suspend
+    from changeover.activities import canary, retire, rollout, suspend
     from changeover.activities.rollout import Release
     from changeover.api import requests
     from changeover.api.errors import Failed
     from changeover.api.results import Drained, Result
-    from changeover.lock.cleanups import ChangeSpec, DeletePods, KeepOldSpec
+    from changeover.lock.cleanups import ChangeSpec, DeletePods, KeepOldSpec, StopAgent
     from changeover.lock.facts import DrainEnded, TrafficMoved
     from changeover.records import Roll
+    from changeover.serving.meter import Window
     from changeover.words import span
 
 MOST_BAKE_CHECKS = 600
 
 
 @workflow.defn(name="Rollout")
-class Rollout(OperationWorkflow):
-    promoted = False
-
+class Rollout(RollingWorkflow):
     @workflow.run
     async def run(self, request: requests.Rollout) -> Result:
         async with self.locked(request) as plan:
             if plan.roll and plan.roll.effect == "new cluster":
                 release = await change_spec(self, plan.roll, request)
                 release = await wait_until_ready(self, release)
-                if request.pause and not self.promoted:
+                if request.pause:
                     await self.wait_for_promotion(release, request.pause_timeout)
                     release = await wait_until_ready(self, release)
+                await run_canary(self, release)
                 await replace_cluster(self, release, bake_seconds=request.bake)
             elif plan.roll:
                 await change_in_place(self, plan.roll, request)
         return self.result
-
-    @workflow.signal
-    def promote(self, *_: object) -> None:
-        self.promoted = self.woken = True
 
     async def wait_for_promotion(self, release: Release, timeout: float) -> None:
         began = workflow.now()
@@ -52,9 +48,10 @@ class Rollout(OperationWorkflow):
             if (left := timeout - seconds_since(began)) <= 0 and not self.promoted:
                 raise Failed(f"nobody promoted it within {span(timeout)}")
             await self.sleep(min(interval, left), f"paused: `changeover promote` or `abort` within {span(round(left))}")
+        self.promoted = False  # it says nothing of a canary that has yet to run
 
 
-async def change_spec(op: OperationWorkflow, roll: Roll, request: requests.ObjectRequest) -> Release:
+async def change_spec(op: RollingWorkflow, roll: Roll, request: requests.ObjectRequest) -> Release:
     await op.do(rollout.save_specs, rollout.SaveSpecs(roll=roll, request=request))
     if roll.final:
         op.commit()
@@ -62,7 +59,7 @@ async def change_spec(op: OperationWorkflow, roll: Roll, request: requests.Objec
     return Release(roll=roll)
 
 
-async def wait_until_ready(op: OperationWorkflow, release: Release) -> Release:
+async def wait_until_ready(op: RollingWorkflow, release: Release) -> Release:
     """The new cluster is behind the gate, so it gets no traffic."""
     try:
         return await op.wait(rollout.await_ready, release, release.roll.ready_timeout)
@@ -70,43 +67,58 @@ async def wait_until_ready(op: OperationWorkflow, release: Release) -> Release:
         raise Failed(f"the new cluster was not ready in {span(release.roll.ready_timeout)}: {waiting}") from None
 
 
-async def replace_cluster(op: OperationWorkflow, release: Release, bake_seconds: float = 0) -> None:
+async def replace_cluster(op: RollingWorkflow, release: Release, bake_seconds: float = 0) -> None:
     await op.do(rollout.open_gate, release)
     moved = await wait_for_endpoints(op, release)  # traffic has left the old cluster
-    await bake(op, release, bake_seconds)
-    drained = await drain(op, release.roll, moved, kept_for=bake_seconds)  # its requests have finished
+    # The guard cannot go back from here, so it no longer judges.
+    window = Window(name="after the switch", new_pods=release.endpoints) if release.roll.ours else None
+    window = await bake(op, release, window, bake_seconds)
+    drained = await drain(op, release, window, moved, kept_for=bake_seconds)  # its requests have finished
     op.commit()
     committed = await op.do(retire.commit_rollout, retire.CommitRollout(release=release, moved=moved, drained=drained))
     await op.do(suspend.delete_pods, DeletePods(stop=committed.stop, target_runs_on=True))
+    if release.cluster:
+        await op.do(canary.stop_agent, StopAgent(cluster=release.cluster))
     if release.roll.ours:
         await op.do(retire.keep_old_spec, KeepOldSpec())
 
 
-async def wait_for_endpoints(op: OperationWorkflow, release: Release) -> TrafficMoved:
+async def wait_for_endpoints(op: RollingWorkflow, release: Release) -> TrafficMoved:
     try:
         return await op.wait(retire.await_endpoints, release, release.roll.ready_timeout)
     except TimedOut as waiting:
         raise Failed(f"traffic did not move in {span(release.roll.ready_timeout)}: {waiting}") from None
 
 
-async def bake(op: OperationWorkflow, release: Release, seconds: float) -> None:
+async def bake(op: RollingWorkflow, release: Release, window: Window | None, seconds: float) -> Window | None:
     """Time in which nobody checked, as while the workers were down or a laptop slept, does not count."""
-    interval, baked = max(1, seconds / MOST_BAKE_CHECKS), 0.0
-    if seconds:
-        await op.wait(rollout.check_health, release, idle=interval)
-    while baked < seconds:
+    interval, baked, timeout = max(1, seconds / MOST_BAKE_CHECKS), 0.0, release.roll.ready_timeout
+    while seconds:
         began = workflow.now()
+        try:
+            look = await op.wait(canary.check_health, canary.Bake(release=release, window=window), timeout, interval)
+        except TimedOut as waiting:
+            raise Failed(f"the bake could not go on for {span(timeout)}: {waiting}") from None
+        if look:
+            window, op.canary = look.window, look.step
+        if look and look.step.verdict == "failed":
+            await conclude(op, look.step)
+        if baked >= seconds:
+            break
         await op.sleep(min(interval, seconds - baked), f"baking: {span(round(seconds - baked))} left")
-        await op.wait(rollout.check_health, release, idle=interval)
         baked += min(seconds_since(began), 2 * interval)
+    return window
 
 
-async def drain(op: OperationWorkflow, roll: Roll, moved: TrafficMoved, kept_for: float) -> DrainEnded:
+async def drain(
+    op: RollingWorkflow, release: Release, window: Window | None, moved: TrafficMoved, kept_for: float
+) -> DrainEnded:
     """At the deadline, whatever is still open is cut, and the result says so."""
-    began, cut = workflow.now(), None
+    roll, began, cut = release.roll, workflow.now(), None
     timeout = max(roll.checks.drain_seconds, roll.linger - kept_for + 1)
+    order = retire.DrainOldCluster(release=release, window=window, traffic_left_at=moved.at)
     try:
-        await op.wait(retire.drain_old_cluster, retire.DrainOldCluster(roll=roll, traffic_left_at=moved.at), timeout)
+        await op.wait(retire.drain_old_cluster, order, timeout)
     except TimedOut as still_open:
         cut = str(still_open)
     drained = Drained(seconds=seconds_since(began), forced=cut is not None, cut=cut)
@@ -115,14 +127,28 @@ async def drain(op: OperationWorkflow, roll: Roll, moved: TrafficMoved, kept_for
     return ended
 
 
-async def change_in_place(op: OperationWorkflow, roll: Roll, request: requests.Rollout) -> None:
-    """For a change that needs no new cluster."""
-    release = await change_spec(op, roll, request)
+async def change_in_place(op: RollingWorkflow, roll: Roll, request: requests.Rollout) -> None:
+    """For a change that needs no new cluster. It is judged against the requests from just before it."""
+    release, window = Release(roll=roll), None
+    if not roll.final and roll.checks.canary:
+        await start_counting(op, release)
+        window = await op.wait(canary.measure_baseline, release)
+    await change_spec(op, roll, request)
     if not roll.final:
-        try:
-            await op.wait(rollout.await_deployed, roll, roll.ready_timeout)
-        except TimedOut as waiting:
-            raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}") from None
-        await bake(op, release, request.bake)
+        await wait_until_deployed(op, roll)
+    if window:
+        window = await op.wait(canary.count_from_now, canary.CountFromNow(release=release, window=window))
+        await conclude(op, await judge(op, release, window))
+    if not roll.final:
+        await bake(op, release, window, request.bake)
+    if window:
+        await op.do(canary.stop_agent, StopAgent(cluster=roll.old))
     op.commit()
     await op.do(retire.keep_old_spec, KeepOldSpec())
+
+
+async def wait_until_deployed(op: RollingWorkflow, roll: Roll) -> None:
+    try:
+        await op.wait(rollout.await_deployed, roll, roll.ready_timeout)
+    except TimedOut as waiting:
+        raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}") from None

@@ -120,10 +120,14 @@ class Handle(Generic[R]):
                     is_local=False,
                 )
                 return str((await self._temporal.data_converter.with_context(context).decode(payloads[:1], [str]))[0])
+        status = await self.status_if_known()
+        return status.waiting_for if status else ""
+
+    async def status_if_known(self) -> Status | None:
         try:
-            return (await self.status()).waiting_for
+            return await self.status()
         except (RPCError, WorkflowQueryFailedError):
-            return ""
+            return None
 
 
 class Changeover:
@@ -184,8 +188,8 @@ class Changeover:
         return await self._start(request, name, f"{request.action} {request.target} in {request.namespace}", Result)
 
     async def promote(self, target: str, namespace: str | None = None) -> Handle[Result]:
-        """Lets a paused rollout go on."""
-        handle = await self.current(target, namespace, ("Rollout",))
+        """Lets a rollout go on that is paused, or has too little traffic for the proof that was asked for."""
+        handle = await self.current(target, namespace, ("Rollout", "Guard"))
         await handle.workflow.signal("promote")
         return handle
 

@@ -1,6 +1,7 @@
 """What can be asked for. Each model defines a command's flags, the client's argument and a workflow's JSON."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import unquote
 
@@ -56,7 +57,7 @@ def _target(text: str) -> str:
 def _seconds(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    text = value.strip().lower().replace(" ", "")
+    text = re.sub(r"(?<=[smhd])(ec(ond)?|in(ute)?|(ou)?r|ay)s?", "", value.strip().lower().replace(" ", ""))
     if re.fullmatch(r"[\d.]{1,12}", text):
         return float(text)
     if not re.fullmatch(r"(\d{1,9}(\.\d{1,9})?(ms|s|m|h|d)){1,5}", text):
@@ -71,6 +72,33 @@ def _loss(value: Any) -> float | Literal["any"]:
         return float(TypeAdapter(Seconds).validate_python(value))
     except ValidationError:
         raise ValueError(f"{str(value)[:40]!r} is neither 'any' nor a duration of up to 7 days, such as 90s") from None
+
+
+def _rate(value: Any) -> float:
+    text = str(value).strip()
+    if re.fullmatch(r"(\d{1,2}(\.\d{1,9})? ?%|0|0?\.\d{1,20}|\d(\.\d+)?e-\d+)", text):
+        return float(text.removesuffix("%")) / (100 if text.endswith("%") else 1)
+    raise ValueError(f"{text[:40]!r} is not a rate under 100%, such as 2% or 0.02")
+
+
+def _latency(value: Any) -> str:
+    """As "250ms" or "2x"."""
+    text = str(value).strip().lower()
+    if re.fullmatch(r"\d{1,4}(\.\d{1,4})?x", text) and float(text[:-1]) >= 1:
+        return text
+    with suppress(ValueError):
+        if text.endswith("s") and (seconds := _seconds(text)) > 0:
+            return f"{seconds * 1000:g}ms"
+    raise ValueError(f"{text[:40]!r} is neither a time, such as 250ms, nor a factor of at least 1, such as 2x")
+
+
+def _steps(value: Any) -> tuple[int, ...]:
+    words = value.split(",") if isinstance(value, str) else value if isinstance(value, list | tuple) else [value]
+    texts = [str(word).strip().removesuffix("%") for word in words]
+    steps = [int(text) for text in texts if re.fullmatch(r"[1-9]\d?|100", text)]
+    if len(steps) != len(texts) or steps != sorted(set(steps)):
+        raise ValueError("give rising percentages from 1 to 100, such as 10,50")
+    return tuple(steps)
 
 
 def _signal(text: str) -> str:
@@ -242,6 +270,29 @@ class Checks(Model):
     """A path that must return 200 on every old pod before it is deleted."""
     drain_timeout: Seconds | None = None
     """How long to wait for the old cluster's requests. Setting it accepts cutting them then.  [default: 10m]"""
+    canary: StrictBool = True
+    """Let the new version serve beside the old one, and judge it, before the switch."""
+    steps: Annotated[tuple[int, ...], PlainValidator(_steps), PlainSerializer(list)] = ()
+    """The new version's share of the traffic in each step, such as 10,50.  [default: one pod's share]"""
+    step_time: Seconds = 0.0
+    """Hold each step for at least this long."""
+    max_error_rate: Annotated[float, PlainValidator(_rate)] | None = None
+    """Go back if more of the new version's requests fail than this, such as 1%."""
+    max_latency: Annotated[str, PlainValidator(_latency)] | None = None
+    """Go back if the new version's p95 is above this time, such as 250ms, or this factor of the old one's, as 2x."""
+
+    @property
+    def is_strict(self) -> bool:
+        """Whether the user has asked for proof, so that a service which is too quiet to give it waits for them."""
+        return bool(self.steps or self.max_latency) or self.max_error_rate is not None
+
+    def check_consistent(self) -> None:
+        """Refuses options that would be ignored."""
+        given = self.model_dump(exclude_defaults=True)
+        if not self.probe and (stray := [field for field in given if field.startswith("probe_")]):
+            raise Refused(f"--{stray[0].replace('_', '-')} needs --probe, which names the path to ask")
+        if not self.canary and (stray := [field for field in given if field.startswith("step")]):
+            raise Refused(f"--no-canary cannot go with --{stray[0].replace('_', '-')}")
 
     @property
     def drain_seconds(self) -> float:
@@ -260,7 +311,7 @@ class Rollout(ObjectRequest, Checks):
     undo: StrictBool = False
     """Return to the spec before the last rollout."""
     pause: StrictBool = False
-    """Wait for `changeover promote` before the switch."""
+    """Wait for `changeover promote` before the new version gets any traffic."""
     pause_timeout: Seconds = 3600.0
     """Go back if nobody promotes in this time."""
     bake: Seconds = 0.0

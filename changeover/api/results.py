@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict
 
 from changeover.words import count, some, span
 
+Verdict = Literal["passed", "not enough traffic to tell", "failed"]
+
 
 class Data(BaseModel):
     model_config = ConfigDict(defer_build=True)
@@ -81,6 +83,30 @@ class Started(Data):
     running_at: datetime | None = None
 
 
+class Sample(Data):
+    """One version's requests in one step."""
+
+    pods: int = 0
+    share: float = 0
+    """Of new connections, from 0 to 1."""
+    requests: int = 0
+    errors: int = 0
+    p95: float | None = None
+    """In seconds, to the first byte of an answer."""
+
+
+class CanaryStep(Data):
+    name: str
+    """Such as "at 25%", or "after the switch"."""
+    verdict: Verdict
+    reason: str
+    new: Sample
+    old: Sample
+
+    def failure(self) -> str:
+        return f"the new version is worse {self.name} ({self.reason})"
+
+
 class Rolled(Data):
     effect: Literal["new cluster", "in place", "nothing"]
     old_cluster: str
@@ -88,6 +114,9 @@ class Rolled(Data):
     switched_at: datetime | None = None
     gate_held: bool | None = None
     """Whether the new cluster got no traffic until it had passed its checks."""
+    verdict: Verdict | None = None
+    """What the new version's requests showed: the worst of its steps' verdicts."""
+    steps: list[CanaryStep] = []
 
 
 class Result(Data):
@@ -129,6 +158,8 @@ class Result(Data):
                     "nothing": "the spec was changed, and no pod was",
                 }[rolled.effect]
             )
+        if rolled and rolled.verdict:
+            parts.append(f"{rolled.verdict} ({rolled.steps[-1].reason.replace(';', ',')})")
         if stopped := self.stopped:
             losses_first = sorted(stopped.saved, key=lambda saved: (not saved.forced, saved.outcome == "exited"))
             parts += filter(None, [some(f"job {saved.job}: {saved}" for saved in losses_first)])
@@ -150,6 +181,8 @@ class Status(Data):
     waiting_for: str
     """Why it sleeps on a timer, if it does. A long activity says what it waits for in its heartbeats instead."""
     can_be_undone: bool
+    canary: CanaryStep | None = None
+    """For a rollout, the two versions' requests so far."""
 
 
 class Member(Data):

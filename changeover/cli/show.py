@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import sys
+import textwrap
 import time
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,7 +12,7 @@ from typing import TYPE_CHECKING
 import click
 
 from changeover.api.errors import Unsuccessful
-from changeover.api.results import FleetResult, Result
+from changeover.api.results import CanaryStep, FleetResult, Result, Sample
 from changeover.cli.options import Invocation
 from changeover.words import span
 
@@ -39,16 +40,26 @@ def notes(listed: Iterable[str]) -> None:
         tell(f"note: {note}", fg="yellow")
 
 
+def canary_table(step: CanaryStep) -> str:
+    def row(version: str, sample: Sample) -> tuple[object, ...]:
+        p95 = "-" if sample.p95 is None else f"{sample.p95 * 1000:.0f} ms"
+        return version, sample.pods, f"{sample.share:.0%}", sample.requests, sample.errors, p95
+
+    header = ("VERSION", "PODS", "SHARE", "REQUESTS", "ERRORS", "P95")
+    return textwrap.indent(table(header, [row("new", step.new), row("old", step.old)]), "  ")
+
+
 class Ticker:
     """One line per step. On a terminal the current one is redrawn; in a log, what it waits for is added."""
 
     def __init__(self, handle: "Handle[Result]") -> None:
         self.handle, self.step, self.detail = handle, "Waiting for a worker", ""
         self.live, self.since, self.logged = sys.stderr.isatty(), time.monotonic(), 0.0
+        self.table, self.lines_drawn = "", 1
 
     async def steps(self) -> None:
         async for progress in self.handle.progress():
-            self.step, self.detail, self.since = progress.step, "", time.monotonic()
+            self.step, self.detail, self.table, self.since = progress.step, "", "", time.monotonic()
             if progress.done:
                 self.clear()
                 mark = click.style("✓", fg="green") if progress.ok else click.style("✗", fg="red")
@@ -58,23 +69,28 @@ class Ticker:
     async def details(self) -> None:
         while True:
             await asyncio.sleep(1)
+            status = await self.handle.status_if_known() if self.step.startswith(("Judge", "Bake")) else None
+            self.table = canary_table(status.canary) if status and status.canary else ""
             detail = await self.handle.waiting_for() or self.detail
             quiet = time.monotonic() - max(self.logged, self.since)
             if not self.live and self.step and quiet > (3 if self.logged < self.since else 15):
-                tell(f"… {self.step}{': ' * bool(detail)}{detail}")
+                tell(f"… {self.step}{': ' * bool(detail)}{detail}\n{self.table}".rstrip())
                 self.logged = time.monotonic()
             self.detail = detail
 
     async def draw(self) -> None:
         while self.live:
             line = f"{_SPINNER[int(time.monotonic() * 10) % 10]} {self.step}{': ' * bool(self.detail)}{self.detail}"
+            lines = [text[: shutil.get_terminal_size().columns - 1] for text in (line, *self.table.splitlines())]
             self.clear()
-            click.echo(line[: shutil.get_terminal_size().columns - 1], nl=False, err=True)
+            click.echo("\n".join(lines), nl=False, err=True)
+            self.lines_drawn = len(lines)
             await asyncio.sleep(0.1)
 
     def clear(self) -> None:
         if self.live:
-            click.echo("\r\033[K", nl=False, err=True)
+            click.echo("\r" + "\033[A" * (self.lines_drawn - 1) + "\033[J", nl=False, err=True)
+            self.lines_drawn = 1
 
 
 async def watch(handle: "Handle[Result]") -> Result:

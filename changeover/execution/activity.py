@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, TypeVar, get_type_hints
+from typing import Any, Generic, Literal, Self, TypeVar, get_type_hints
 
 from pydantic import BaseModel
 
@@ -65,6 +65,9 @@ class Activity(Generic[In, Out]):
     @property
     def name(self) -> str:
         return f"changeover.{self.function.__name__}"
+
+    def titled(self, summary: str) -> Self:
+        return replace(self, summary=summary)
 
 
 ACTIVITIES: list[Activity[Any, Any]] = []

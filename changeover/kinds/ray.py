@@ -11,6 +11,7 @@ from changeover.objects import Obj, annotation, deleting, dig, label, name, uid
 
 CLUSTER = "ray.io/cluster"
 ORIGIN = "ray.io/originated-from-cr-name"
+SERVE = "ray.io/serve"
 VERSION = "ray.io/kuberay-version"
 
 

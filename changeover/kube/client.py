@@ -66,6 +66,9 @@ class Kube:
         self.cluster, self.namespaces, self.aliases = cluster, tuple(namespaces), tuple(aliases)
         self.visited = {cluster.namespace}
         self._groups: dict[str, str] = {}
+        self._versions: dict[str, list[str]] = {}
+        """Each group's, the preferred one first."""
+        self._kinds: dict[str, set[str]] = {}
         self._discovered = self._logged_in = float("-inf")
         self.last_command: Callable[[], float] = lambda: 0
         """When the user last ran a command. Before it, they may have signed their exec plugin in as someone else."""
@@ -242,16 +245,33 @@ class Kube:
         if time.monotonic() - self._discovered > DISCOVERY_SECONDS:
             listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
             self._groups |= {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
+            self._versions |= {group["name"]: [v["groupVersion"] for v in group["versions"]] for group in listed}
+            self._kinds = {v: kinds for v, kinds in self._kinds.items() if v not in self._incomplete()}
             self._discovered = time.monotonic()
         return self._groups
+
+    def _incomplete(self) -> set[str]:
+        """The versions of groups in which a kind has not been found, and may yet be installed."""
+        found = {kind for kinds in self._kinds.values() for kind in kinds}
+        missing = {group for kind, (group, _) in RESOURCES.items() if kind not in found}
+        return {version for group in missing for version in self._versions.get(group, [])}
 
     async def _version(self, kind: str) -> str:
         group = RESOURCES[kind][0]
         if group == "v1" or "/" in group:
             return group
-        if not (version := (await self.groups()).get(group)):
-            raise ApiError(404, f"{group} is not installed, so there is no {kind}")
-        return version
+        await self.groups()
+        for version in self._versions.get(group, []):
+            if kind in await self._kinds_of(version):
+                return version
+        raise ApiError(404, f"{group} is not installed, so there is no {kind}")
+
+    async def _kinds_of(self, version: str) -> set[str]:
+        """A group's preferred version need not have all its kinds, as Gateway API's long lacked ReferenceGrant."""
+        if version not in self._kinds:
+            listed = (await self.read(Call("GET", f"/apis/{version}"))).json()["resources"]
+            self._kinds[version] = {resource["kind"] for resource in listed}
+        return self._kinds[version]
 
     async def _renew(self, older_than: float, *, reread: bool = False) -> None:
         async with self._lock:

@@ -20,15 +20,15 @@ async def request(kube: Kube, namespace: str, service: str, stream: int = 0) -> 
 
 @asynccontextmanager
 async def load(kube: Kube, namespace: str, service: str) -> AsyncIterator[Counter[str]]:
-    """Ten requests a second, for an hour at most, counted by their answers."""
+    """Up to thirty requests a second, for an hour at most, counted by their answers."""
     answers, stop = Counter[str](), asyncio.Event()
 
     async def client() -> None:
-        for _ in range(36_000):
+        for _ in range(108_000):
             if stop.is_set():
                 return
             answers[await request(kube, namespace, service)] += 1
-            await asyncio.sleep(0.1)
+            await asyncio.sleep(1 / 30)
 
     task = asyncio.create_task(client())
     try:

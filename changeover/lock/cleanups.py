@@ -33,8 +33,10 @@ class GoBack(Cleanup):
     roll: Roll
     new: ObjectRef | None = None
     gate_opened: bool = False
-    rejected: bool = False
-    """The guard has rejected the new cluster, and keeps its gate shut."""
+    traffic_split: bool = False
+    """The new cluster has, or may have, a share of the traffic."""
+    rejected_version: str | None = None
+    """If the guard has rejected the new cluster, the fingerprint that the service then had."""
     unforeseen: bool = False
     """KubeRay began a new cluster where the plan expected none."""
     reverted_at: datetime | None = None
@@ -102,6 +104,13 @@ class ChangeSpec(Cleanup):
     roll: Roll
 
 
+class StopAgent(Cleanup):
+    """For the one that counts requests in the cluster that serves on."""
+
+    kind: Literal["stop agent"] = "stop agent"
+    cluster: ObjectRef
+
+
 class KeepOldSpec(Cleanup):
     kind: Literal["keep old spec"] = "keep old spec"
 
@@ -118,6 +127,7 @@ AnyCleanup = Annotated[
     | AdoptRuntime
     | Unsuspend
     | ChangeSpec
+    | StopAgent
     | KeepOldSpec,
     Field(discriminator="kind"),
 ]

@@ -1,11 +1,11 @@
 """What activities learn that belongs in the result. The lock keeps these too, so that recovery reports the same."""
 
 from datetime import datetime
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
-from changeover.api.results import Drained, Result, Saved, Started, Stopped
+from changeover.api.results import CanaryStep, Drained, Result, Saved, Started, Stopped, Verdict
 from changeover.records import ObjectRef, Stop, Tagged
 
 
@@ -99,6 +99,16 @@ class GateOpened(Fact):
         result.rolled.new_cluster, result.rolled.gate_held = self.new_cluster, self.gate_held
 
 
+class Judged(Fact):
+    kind: Literal["judged"] = "judged"
+    steps: list[CanaryStep]
+
+    def add_to(self, result: Result) -> None:
+        assert result.rolled
+        result.rolled.steps = self.steps
+        result.rolled.verdict = max((step.verdict for step in self.steps), key=get_args(Verdict).index)
+
+
 class TrafficMoved(Fact):
     kind: Literal["traffic moved"] = "traffic moved"
     at: datetime
@@ -120,6 +130,6 @@ class WentBack(Fact):
 
 
 AnyFact = Annotated[
-    Checkpointed | Committed | DrainEnded | PodsGone | Unsuspended | GateOpened | TrafficMoved | WentBack,
+    Checkpointed | Committed | DrainEnded | PodsGone | Unsuspended | Judged | GateOpened | TrafficMoved | WentBack,
     Field(discriminator="kind"),
 ]

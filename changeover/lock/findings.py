@@ -125,7 +125,10 @@ def findings(s: Snapshot, record: LockRecord | None, now: datetime) -> list[Find
 def _two_clusters(service: Obj, clusters: list[Obj], now: datetime) -> Finding:
     extra = next(cluster for cluster in clusters if name(cluster) != rayservice.active(service))
     waited = span(age(extra["metadata"]["creationTimestamp"], now))
-    if name(extra) == rayservice.pending(service):
+    if label(extra, names.REJECTED):
+        problem = f"the guard has rejected its change, and keeps {name(extra)} suspended"
+        mend = f"changeover history {ref(service)} -n {namespace(service)}  # then mend or revert the change"
+    elif name(extra) == rayservice.pending(service):
         problem = f"two clusters: {name(extra)} has been pending for {waited}, with no deadline"
         mend = f"kubectl edit {ref(service)} -n {namespace(service)}  # mend or revert the spec"
     else:

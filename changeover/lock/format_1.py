@@ -87,6 +87,7 @@ def _migrate_rollout(holder: Holder, plan: Obj) -> None:
         holder.phase, holder.cleanups = Phase.COMMITTED, [cleanups.ChangeSpec(roll=roll), cleanups.KeepOldSpec()]
     elif old.get("saved"):
         back = cleanups.GoBack.model_validate(old | {"roll": roll, "gate_opened": dig(old, "opened", default=False)})
+        back.rejected_version = "unknown" if old.get("rejected") else None  # so the guard judges it once more
         if going_back:
             holder.phase, back.stage = Phase.UNDOING, "drain" if back.left_at else "move traffic"
         elif not back.reverted_at:  # both are of the way forward

@@ -4,9 +4,10 @@ from contextlib import suppress
 
 from changeover import names
 from changeover.kinds import Snapshot, kind_of, ray, rayservice
+from changeover.kube import traffic_split
 from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import snapshot
-from changeover.lock import lease
+from changeover.lock import lease, rejection
 from changeover.lock.problems import Report, isolated
 from changeover.objects import (
     Obj,
@@ -87,27 +88,64 @@ async def sweep(
     `everything` also removes gates, and guard's finalizers that are still of use; `locked_too`, even those of a job
     that an operation is working on.
     """
-    released = []
-    for kind in ("RayCluster", "Job"):
-        for obj in await kube.list(Query(kind, scope, labels=f"{names.HOLD}={only}" if only else names.HOLD)):
-            with isolated(report, namespace(obj), ref(obj)):
-                if not await _working(kube, namespace(obj), label(obj, names.HOLD)):
-                    await remove_our_marks(kube, query(obj), uid(obj))
-                    released.append(f"{ref(obj)} in {namespace(obj)}")
-    for cluster in await kube.list(Query("RayCluster", scope, labels=names.GUARDED)):
-        if only not in (None, job := controller(cluster).get("uid", "")):
-            continue
-        with isolated(report, namespace(cluster), ref(cluster)):
-            forced = everything and (locked_too or not await _working(kube, namespace(cluster), job))
-            if forced or await guard_is_done(kube, cluster, cap):
-                await set_guard(kube, cluster, False)
-                released.append(f"{ref(cluster)} in {namespace(cluster)}")
-    for service in await kube.list(Query("RayService", scope)) if everything or only else []:
-        with isolated(report, namespace(service), ref(service)):
-            mine = only in (None, uid(service)) and not await _working(kube, namespace(service), uid(service))
-            if mine and await _open_gate(kube, service):
-                released.append(f"the gate on {ref(service)} in {namespace(service)}")
-    return released
+    sweeper = _Sweeper(kube, scope, report, only)
+    await sweeper.finalizers()
+    await sweeper.guards(cap, everything=everything, locked_too=locked_too)
+    await sweeper.rejections(regardless=everything or bool(only))
+    await sweeper.canaries()
+    if everything or only:
+        await sweeper.gates()
+    return sweeper.released
+
+
+class _Sweeper:
+    def __init__(self, kube: Kube, scope: str, report: Report, only: str | None) -> None:
+        self.kube, self.scope, self.report, self.only = kube, scope, report, only
+        self.released: list[str] = []
+
+    async def _list(self, kind: str, labels: str = "") -> list[Obj]:
+        return await self.kube.list(Query(kind, self.scope, labels=labels))
+
+    async def _is_unattended(self, obj: Obj, target: str) -> bool:
+        return self.only in (None, target) and not await _working(self.kube, namespace(obj), target)
+
+    async def finalizers(self) -> None:
+        for obj in (*await self._list("RayCluster", names.HOLD), *await self._list("Job", names.HOLD)):
+            with isolated(self.report, namespace(obj), ref(obj)):
+                if await self._is_unattended(obj, label(obj, names.HOLD)):
+                    await remove_our_marks(self.kube, query(obj), uid(obj))
+                    self.released.append(f"{ref(obj)} in {namespace(obj)}")
+
+    async def guards(self, cap: float, *, everything: bool, locked_too: bool) -> None:
+        for cluster in await self._list("RayCluster", names.GUARDED):
+            if self.only not in (None, job := controller(cluster).get("uid", "")):
+                continue
+            with isolated(self.report, namespace(cluster), ref(cluster)):
+                forced = everything and (locked_too or await self._is_unattended(cluster, job))
+                if forced or await guard_is_done(self.kube, cluster, cap):
+                    await set_guard(self.kube, cluster, False)
+                    self.released.append(f"{ref(cluster)} in {namespace(cluster)}")
+
+    async def rejections(self, *, regardless: bool) -> None:
+        for cluster in await self._list("RayCluster", names.REJECTED):
+            with isolated(self.report, namespace(cluster), ref(cluster)):
+                wanted = self.only in (None, controller(cluster).get("uid"))
+                if wanted and await rejection.end_if_due(self.kube, cluster, regardless=regardless):
+                    self.released.append(f"the rejection of {ref(cluster)} in {namespace(cluster)}")
+
+    async def canaries(self) -> None:
+        split = {label(pod, names.TRAFFIC) for pod in await self._list("Pod", names.TRAFFIC)}
+        for service in await self._list("RayService") if split else []:
+            with isolated(self.report, namespace(service), ref(service)):
+                if uid(service) in split and await self._is_unattended(service, uid(service)):
+                    await traffic_split.end(self.kube, service)
+                    self.released.append(f"the canary of {ref(service)} in {namespace(service)}")
+
+    async def gates(self) -> None:
+        for service in await self._list("RayService"):
+            with isolated(self.report, namespace(service), ref(service)):
+                if await self._is_unattended(service, uid(service)) and await _open_gate(self.kube, service):
+                    self.released.append(f"the gate on {ref(service)} in {namespace(service)}")
 
 
 async def ungate(kube: Kube, service: Obj) -> None:

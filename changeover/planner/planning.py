@@ -7,18 +7,19 @@ from datetime import datetime, timedelta
 from changeover import manifests
 from changeover.api.errors import Refused
 from changeover.api.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, Suspend
-from changeover.kinds import Snapshot, ray
+from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import secrets
-from changeover.kube.client import ApiError, Kube
+from changeover.kube.client import ApiError, Call, Kube
 from changeover.kube.snapshot import snapshot
-from changeover.objects import Obj, Query, controller, dig, merge_patch, name, namespace, uid
+from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, uid
 from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
 from changeover.plans.suspend import plan_suspend
-from changeover.ray.dashboard import Ray
+from changeover.ray.dashboard import Ray, ask_serve
 from changeover.records import Plan
 
+_NO_NOTICE = "so the work cannot be given notice; to go ahead without that, use --no-checkpoint"
 # Routers whose objects we do not read: if one is installed, we cannot tell what points at a Service.
 _OTHER_ROUTERS = (
     "networking.istio.io",
@@ -47,15 +48,19 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
             plan.stop.deadline = deleted + timedelta(seconds=plan.stop.timeout)
         return plan, s
     if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
-        rollout.serving_cluster(s)
+        old = rollout.serving_cluster(s)
         after = await wanted_spec(kube, target, request, when)
-        return rollout.plan_rollout(s, as_rollout(request), after, await _exposure(kube, s)), s
+        plan = rollout.plan_rollout(s, as_rollout(request), after, await _exposure(kube, s))
+        if plan.roll and not plan.roll.final:
+            await _check_references(kube, target, after)
+            await _check_reach(kube, s, name(old), "so nothing could be judged or drained", plan.roll.checks.probe)
+        return plan, s
     if isinstance(request, Resume):
         return plan_resume(s, request), s
     assert isinstance(request, Suspend)
     plan = plan_restart(s, request) if isinstance(request, Restart) else plan_suspend(s, request)
     if plan.stop and plan.stop.notice and plan.stop.cluster:
-        await _check_reach(kube, s, plan.stop.cluster.name)
+        await _check_reach(kube, s, plan.stop.cluster.name, _NO_NOTICE)
     return plan, s
 
 
@@ -88,11 +93,18 @@ async def wanted_spec(kube: Kube, service: Obj, request: ObjectRequest, when: da
             raise
         raise Refused(f"Kubernetes refuses the new spec: {error}") from None
     after = spelling.spelled_like(service["spec"], after)
+    if not all(dig(group, "template", "spec", "containers") for group in _groups(after)):
+        raise Refused("the new spec has no head container, or a worker group with none")
+    if rollout.needs_restart(service["spec"], after):
+        after = rollout.restarted(after, when.isoformat(timespec="milliseconds"))
     if max(len(json.dumps(spec)) for spec in (after, service["spec"])) > LARGEST_TEXT:
         raise Refused(f"a spec of more than {LARGEST_TEXT // 1024} KiB cannot be kept for going back")
-    if not dig(after, "rayClusterConfig", "headGroupSpec", "template", "spec", "containers"):
-        raise Refused("the new spec has no head container")
     return after
+
+
+def _groups(spec: Obj) -> list[Obj]:
+    config = spec.get("rayClusterConfig")
+    return [dig(config, "headGroupSpec", default={}), *dig(config, "workerGroupSpecs", default=[])]
 
 
 def _one_change(request: Rollout) -> str:
@@ -108,7 +120,10 @@ async def _whole_spec(kube: Kube, service: Obj, request: ObjectRequest, when: da
     if request.image:
         return rollout.with_image(service["spec"], request.image)
     if request.manifest:
-        return dict(manifests.rayservice(request.manifest, name(service), namespace(service))["spec"])
+        spec = dict(manifests.rayservice(request.manifest, name(service), namespace(service))["spec"])
+        # As with `kubectl apply`, a file that says nothing of the last restart does not take it back.
+        last = rollout.restarted_at(service["spec"])
+        return rollout.restarted(spec, last) if last and _groups(spec)[0] and not rollout.restarted_at(spec) else spec
     if previous := (await secrets.load(kube, namespace(service), uid(service), "specs")).get("previous"):
         return dict(json.loads(previous))
     raise Refused("Changeover has finished no rollout of it, so there is nothing to undo")
@@ -130,17 +145,30 @@ async def _exposure(kube: Kube, s: Snapshot) -> str | None:
     return rollout.exposure(own, [route for listed in routes for route in listed])
 
 
-async def _check_reach(kube: Kube, s: Snapshot, cluster: str) -> None:
+async def _check_references(kube: Kube, service: Obj, after: Obj) -> None:
+    for kind, wanted in sorted(rollout.references(after) - rollout.references(service["spec"])):
+        where = Query(kind, namespace(service), wanted)
+        if not await (kube.get(where) if kind == "Secret" else kube.list(where)):
+            raise Refused(f"the new pods need {kind.lower()}/{wanted}, which does not exist; create it first")
+
+
+async def _check_reach(kube: Kube, s: Snapshot, cluster: str, consequence: str, probe: str | None = None) -> None:
+    """Some networks let the API server reach only a few of a pod's ports."""
     head = ray.head(s.pods, cluster)
-    assert head
+    if not head or not pods.ready(head):
+        return
     for attempts_left in (2, 1, 0):
+        port = ray.port(head, "dashboard", 8265)
         try:
             await (await Ray.connect(kube, head)).job("changeover-ping")
+            if probe and label(head, ray.SERVE) == "true":
+                port = ray.port(head, "serve", 8000)
+                await ask_serve(kube, head, Call("GET", "/-/healthz", timeout=5))
             return
         except ApiError as error:
             if not attempts_left or not error.transient:
                 raise Refused(
-                    f"its head pod {name(head)} is ready, but Ray cannot be reached ({error}), so the work "
-                    "cannot be given notice; to go ahead without that, use --no-checkpoint"
+                    f"its head pod {name(head)} is ready, but Ray cannot be reached on port {port} through the API "
+                    f"server ({error}), {consequence}"
                 ) from None
             await asyncio.sleep(max(0.5, error.retry_after))

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Iterator
 
 from changeover.api.errors import Refused
 from changeover.kinds import Snapshot, kind_of, runtime
+from changeover.kube import traffic_split
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import query, uid
 from changeover.plans.resume import start_spec
@@ -19,7 +20,11 @@ class Denied(Refused):
 
 async def rehearse(kube: Kube, s: Snapshot, plan: Plan) -> None:
     """Raises Denied. A suspend's first write needs no rehearsal, since it can still be refused then."""
-    for outcome in await asyncio.gather(*_dry_runs(kube, s, plan), return_exceptions=True):
+    dry_runs = [*_dry_runs(kube, s, plan)]
+    splits = plan.roll and plan.roll.effect == "new cluster" and plan.roll.checks.canary
+    if splits and (service := await traffic_split.serve_service(kube, s.target)):
+        dry_runs.append(kube.send_patch(service, {}, dry_run=True))
+    for outcome in await asyncio.gather(*dry_runs, return_exceptions=True):
         if isinstance(outcome, ApiError) and not outcome.transient:
             raise Denied(outcome) from None
         if isinstance(outcome, BaseException):

@@ -21,8 +21,13 @@ def plan_guard(s: Snapshot, request: Guard, exposure: str | None) -> Plan:
     if not guarded(s.target) or not kind.unattended(s):
         return Plan(idle="nothing needs guarding")
     if rayservice.pending(s.target):
-        public = checks(s.target).model_copy(update={"probe_body": None, "probe_header": []})
-        roll = Roll(effect="new cluster", old=ObjectRef.of(serving_cluster(s)), ours=False, checks=public)
+        if any(label(cluster, names.REJECTED) for cluster in s.parts):
+            return Plan(idle="its change has been rejected")
+        roll = Roll(effect="new cluster", old=ObjectRef.of(serving_cluster(s)), ours=False, checks=Checks())
+        try:
+            roll.checks = checks(s.target).model_copy(update={"probe_body": None, "probe_header": []})
+        except Refused as error:  # a typo must not let a release through unchecked
+            roll.held_back = str(error)
         roll.pending = next((ObjectRef.of(c) for c in s.parts if name(c) == rayservice.pending(s.target)), None)
         return new_cluster_plan(s, roll, s.target["spec"], exposure)
     if s.one("RayCluster"):
@@ -66,7 +71,12 @@ def checks(service: Obj) -> Checks:
         given["probe_header"] = given["probe_header"].strip().splitlines()
     if given.get("probe_status", "").isdigit():
         given["probe_status"] = int(given["probe_status"])
+    for field in given.keys() & {"probe", "idle_check"}:
+        given[field] = "/" + given[field].strip().removeprefix("/")
+    if "canary" in given:
+        given["canary"] = {"true": True, "false": False}.get(given["canary"].strip().lower(), given["canary"])
     try:
-        return Checks.parse(given)
+        (parsed := Checks.parse(given)).check_consistent()
+        return parsed
     except Refused as error:
         raise Refused(f"in its changeover.io annotations, {error}") from None

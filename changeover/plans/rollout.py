@@ -18,6 +18,11 @@ from changeover.words import count, span
 
 KUBE_PROXY = 5.0
 KUBERAY_DELAY = 60.0
+_RESTARTED = "kubectl.kubernetes.io/restartedAt"
+_REFERENCES = {
+    **dict.fromkeys(("configMap", "configMapRef", "configMapKeyRef"), "ConfigMap"),
+    **dict.fromkeys(("secret", "secretRef", "secretKeyRef"), "Secret"),
+}
 _SCALE = ("replicas", "minReplicas", "maxReplicas", "scaleStrategy")
 
 
@@ -43,6 +48,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
             f"a rollout to {rayservice.pending(s.target)} is already under way. If the guard has rejected it, revert "
             "the change where it was made"
         )
+    request.check_consistent()
     if spelling.same(after, before):
         return Plan(idle="it already has this spec")
     if is_suspended(s.target | {"spec": after}):
@@ -54,6 +60,7 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
     check_git(s.target, {field: changed.get(field) for field in merge_patch(before, changed)})
     checks = Checks.parse(request.model_dump(include=set(Checks.model_fields) - set(request.private)))
     roll = Roll(effect=effect, old=ObjectRef.of(old), checks=checks, ready_timeout=request.ready_timeout)
+    roll.promote_timeout = request.pause_timeout
     roll.generation, roll.staged = s.target["metadata"]["generation"], request.staged
     if effect != "new cluster":
         grows = len(ray.groups(after["rayClusterConfig"])) > len(ray.groups(before["rayClusterConfig"]))
@@ -66,9 +73,11 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
         raise Refused(f"this change needs a new cluster, which upgradeStrategy {_strategy(after)} does not give")
     if shared := _redis_storage(s.target, before) & _redis_storage(s.target, after):
         raise Refused(f"both clusters would share the Redis storage namespace {shared.pop()}; change or remove it")
+    if (claim := _gcs_claim(after)) and claim == _gcs_claim(before):
+        raise Refused(f"both heads would write to the GCS storage on the volume claim {claim[0]}; name another")
     plan = new_cluster_plan(s, roll, after, exposure)
     if request.pause:
-        plan.steps.insert(-3, f"wait up to {span(request.pause_timeout)} for `changeover promote`")
+        plan.steps.insert(-3 - checks.canary, f"wait up to {span(request.pause_timeout)} for `changeover promote`")
     if request.bake:
         plan.steps.insert(-2, f"keep {name(old)} warm for {span(request.bake)}")
     return plan
@@ -83,19 +92,29 @@ def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) 
         f"start a new cluster behind a gate, which needs {count(ray.gpus(after['rayClusterConfig']), 'extra GPU')}",
         "wait until its replicas are warm and their pods ready",
         *([f"probe {roll.checks.probe.partition('?')[0]} on each"] if roll.checks.probe else []),
+        *[_canary_step(roll.checks)] * roll.checks.canary,
         "switch, and see the endpoints move",
         f"drain {roll.old.name} for up to {span(roll.checks.drain_seconds)}",
         f"commit: tear {roll.old.name} down",
     ]
     notes = [f"the old cluster is kept at least {span(roll.linger)} after the switch, since {why}"] if why else []
+    if roll.checks.canary:
+        notes.append("the old version and the new one serve together during the canary; --no-canary avoids that")
     return Plan(roll=roll, steps=steps, notes=notes)
+
+
+def _canary_step(checks: Checks) -> str:
+    shares = " and then ".join(f"about {step}%" for step in checks.steps) or "one pod's share"
+    return f"send it {shares} of the traffic, and go back if its requests are plainly worse"
 
 
 def _without_new_cluster(roll: Roll, request: Rollout) -> Plan:
     if request.pause:
         raise Refused("this change needs no new cluster, so there is no switch for --pause to hold")
+    if request.steps:
+        raise Refused("this change needs no new cluster, so there is no traffic for --steps to share")
     if roll.effect == "in place":
-        check = [] if roll.final else ["see its applications run, or go back"]
+        check = [] if roll.final else ["see its applications run, and no more requests fail than before, or go back"]
         return Plan(roll=roll, steps=[f"change {roll.old.name} in place, with no extra cluster", *check])
     note = "KubeRay changes no pod for this; `changeover restart` makes a cluster from the new spec"
     return Plan(roll=roll, steps=["change the spec, and nothing else"], notes=[note])
@@ -145,13 +164,20 @@ def _redis_storage(service: Obj, spec: Obj) -> set[str]:
     } - {""}
 
 
+def _gcs_claim(spec: Obj) -> tuple[str, str] | None:
+    """The user's own volume and folder for Ray's embedded storage, which takes one writer at a time."""
+    storage = dig(spec, "rayClusterConfig", "gcsFaultToleranceOptions", "storage", default={})
+    return (storage["claimName"], storage.get("subPath", "")) if storage.get("claimName") else None
+
+
 def with_image(spec: Obj, image: str) -> Obj:
     result = copy.deepcopy(spec)
     templates = [group["template"]["spec"] for group in ray.groups(result["rayClusterConfig"]).values()]
     current = {template["containers"][0].get("image") for template in templates}
     if len(current) > 1:
         raise Refused(f"its groups run different images ({', '.join(sorted(current))}); use --patch or -f")
-    for container in (c for template in templates for c in pods.containers(template)):
+    autoscaler = dig(result, "rayClusterConfig", "autoscalerOptions", default={})
+    for container in (autoscaler, *(c for template in templates for c in pods.containers(template))):
         if container.get("image") in current:
             container["image"] = image
     return result
@@ -161,8 +187,29 @@ def restarted(spec: Obj, when: str) -> Obj:
     """The same spec, different only in the annotation that `kubectl rollout restart` uses."""
     result = copy.deepcopy(spec)
     metadata = result["rayClusterConfig"]["headGroupSpec"]["template"].setdefault("metadata", {})
-    metadata.setdefault("annotations", {})["kubectl.kubernetes.io/restartedAt"] = when
+    metadata.setdefault("annotations", {})[_RESTARTED] = when
     return result
+
+
+def restarted_at(spec: Obj) -> str | None:
+    template = dig(spec, "rayClusterConfig", "headGroupSpec", "template")
+    return dig(template, "metadata", "annotations", _RESTARTED) or None
+
+
+def needs_restart(before: Obj, after: Obj) -> bool:
+    """Whether only a new cluster would apply the change, though KubeRay would make none for it."""
+    same_cluster = spelling.same(before, after | {"serveConfigV2": before.get("serveConfigV2")})
+    return same_cluster and serve.proxy_options(before) != serve.proxy_options(after)
+
+
+def references(spec: Obj) -> set[tuple[str, str]]:
+    """The ConfigMaps and Secrets without which its pods cannot start, by kind and name."""
+    found = set()
+    for node in (node for node in walk(spec["rayClusterConfig"]) if isinstance(node, dict)):
+        for key, kind in _REFERENCES.items():
+            if isinstance(reference := node.get(key), dict) and not reference.get("optional"):
+                found.add((kind, reference.get("name") or reference.get("secretName") or ""))
+    return {(kind, wanted) for kind, wanted in found if wanted}
 
 
 def difference(before: Obj, after: Obj) -> str:
@@ -178,13 +225,20 @@ def selects(service: Obj, pod: Obj) -> bool:
     return bool(selector) and all(label(pod, key) == value for key, value in selector.items())
 
 
+def _serving_ports(spec: Obj, pod: Obj) -> set[int | str]:
+    """HTTP's and gRPC's, by number and by name."""
+    numbers = {ray.port(pod, "serve", 8000), *serve.ports(spec)}
+    named = (port.get("name", "") for port in ray.container(pod).get("ports", []) if port["containerPort"] in numbers)
+    return {"serve", *numbers, *named}
+
+
 def check_bypass(s: Snapshot, services: list[Obj]) -> None:
     """A user's own Service onto Serve's port would send traffic through the gate, and never leave the old pods."""
     old = [pod for pod in s.pods if label(pod, ray.CLUSTER) == rayservice.active(s.target)]
     ours = {uid(obj) for obj in (s.target, *s.parts)}
     for service in (service for service in services if controller(service).get("uid") not in ours):
         ports = {p.get("targetPort", p["port"]) for p in dig(service, "spec", "ports", default=[])}
-        if any(selects(service, pod) and ports & {"serve", ray.port(pod, "serve", 8000)} for pod in old):
+        if any(selects(service, pod) and ports & _serving_ports(s.target["spec"], pod) for pod in old):
             raise Refused(
                 f"service/{name(service)} sends traffic to its pods, and KubeRay will not switch it; "
                 "use the RayService's own Services, which spec.serveService can shape"

@@ -8,6 +8,8 @@ from changeover import manifests, names
 from changeover.api.errors import Refused
 from changeover.objects import Obj, dig
 
+Key = tuple[str, str]
+"""An application's name, and a deployment's."""
 # An application that can never run. While it is listed KubeRay does not switch, and the others start as usual.
 GATE = {"name": names.GATE, "import_path": "changeover_holds_the_switch:gate", "route_prefix": None}
 _WITHHELD = f'["{names.GATE}", '
@@ -54,7 +56,7 @@ def applications(status: Obj) -> dict[str, Obj]:
     return {name: app for name, app in status.get("applications", {}).items() if name != names.GATE}
 
 
-def deployments(status: Obj) -> dict[tuple[str, str], Obj]:
+def deployments(status: Obj) -> dict[Key, Obj]:
     return {(a, d): v for a, app in applications(status).items() for d, v in app["deployments"].items()}
 
 
@@ -91,30 +93,66 @@ def last_line(text: str) -> str:
     return text.strip().rpartition("\n")[2].strip()
 
 
-def autoscaled(status: Obj) -> dict[tuple[str, str], Obj]:
+def autoscaled(status: Obj) -> dict[Key, Obj]:
     scaling = {key: d["deployment_config"].get("autoscaling_config") for key, d in deployments(status).items()}
     return {key: settings for key, settings in scaling.items() if settings}
 
 
-def least(status: Obj, key: tuple[str, str]) -> int:
+def least(status: Obj, key: Key) -> int:
     return int(autoscaled(status)[key]["min_replicas"])
 
 
-def warm_targets(old: Obj, new: Obj) -> dict[tuple[str, str], int]:
-    """For each autoscaled deployment, the replicas that the old cluster is using."""
-    used = {key: len(replicas(deployment)) for key, deployment in deployments(old).items()}
-    return {key: min(used[key], scaling["max_replicas"]) for key, scaling in autoscaled(new).items() if key in used}
+def replicas_in_use(status: Obj) -> dict[Key, int]:
+    return {key: len(replicas(deployment)) for key, deployment in deployments(status).items()}
 
 
-def warmed(serve_config: Obj, status: Obj, targets: dict[tuple[str, str], int]) -> Obj:
-    """The configuration with each minimum raised: a cluster with no traffic has nothing to scale on."""
+def warm_targets(in_use: dict[Key, int], status: Obj) -> dict[Key, int]:
+    return {key: min(max(1, in_use.get(key, 0)), each["max_replicas"]) for key, each in autoscaled(status).items()}
+
+
+def short_of_replicas(status: Obj, targets: dict[Key, int]) -> list[str]:
+    have, wanted = replicas_in_use(status), _pinned(status) | targets
+    return [f"warming {'/'.join(k)} up: {have[k]} of {n} replicas" for k, n in wanted.items() if have.get(k, n) < n]
+
+
+def _pinned(status: Obj) -> dict[Key, int]:
+    """The deployments that `warmed` has given a fixed size, which therefore no longer look autoscaled."""
+    return {
+        (app_name, override["name"]): override["num_replicas"]
+        for app_name, app in applications(status).items()
+        for override in dig(app, "deployed_app_config", "deployments", default=[])
+        if override.get("autoscaling_config", {}) is None and isinstance(override.get("num_replicas"), int)
+    }
+
+
+def warmed(serve_config: Obj, status: Obj, targets: dict[Key, int]) -> Obj:
+    """The configuration with each deployment at its target: a cluster with no traffic has nothing to scale on.
+
+    Ray restarts an application's replicas if an `autoscaling_config` appears in its configuration, or leaves it. So one
+    that is there gets a higher minimum, and a deployment that is autoscaled in its code gets a fixed size instead.
+    """
     result = copy.deepcopy(serve_config)
     apps = {app.get("name", "default"): app for app in result["applications"]}
-    for (app, name), wanted in targets.items():
+    raised = {key: max(wanted, least(status, key)) for key, wanted in targets.items()}
+    for (app, name), wanted in (_pinned(status) | raised).items():
         listed = apps[app].setdefault("deployments", [])
         if not any(override.get("name") == name for override in listed):
             listed.append({"name": name})
         override = next(override for override in listed if override.get("name") == name)
-        raised = {"min_replicas": max(wanted, least(status, (app, name))), "initial_replicas": None}
-        override["autoscaling_config"] = autoscaled(status)[app, name] | raised
+        if isinstance(override.get("autoscaling_config"), dict):
+            override["autoscaling_config"] |= {"min_replicas": wanted, "initial_replicas": None}
+        else:
+            override |= {"num_replicas": wanted, "autoscaling_config": None}
     return result
+
+
+def proxy_options(spec: Obj) -> Obj:
+    """What Serve reads only when it starts."""
+    found = config(spec)
+    return {key: found[key] for key in ("http_options", "grpc_options", "proxy_location") if found.get(key)}
+
+
+def ports(spec: Obj) -> set[int]:
+    options = proxy_options(spec)
+    grpc = {dig(options, "grpc_options", "port", default=9000)} if "grpc_options" in options else set()
+    return {dig(options, "http_options", "port", default=8000), *grpc}

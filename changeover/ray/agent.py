@@ -22,7 +22,7 @@ _REPORT = "changeover: "
 # Each task's name in its jobs' ids, and its modules, each after those that it imports.
 _TASKS = {
     "Checkpoint": ("notice", ("actors", "processes", "storage", "tune", "driver", "train", "checkpoint")),
-    "Drain": ("drain", ("drain",)),
+    "Drain": ("drain", ("traffic", "drain")),
 }
 
 
@@ -38,6 +38,8 @@ class Agent:
         self.ray, self._task, self._settings = ray, task, settings
         self._name, self._starts = f"{PREFIX}{_TASKS[task][0]}-{operation}", 1
         self._checked_at = time.monotonic()
+        if task == "Drain":
+            self._settings["name"] = self._name
 
     @property
     def job(self) -> str:
@@ -62,6 +64,9 @@ class Agent:
     async def go(self, **order: object) -> None:
         # An uploaded package is the one message that the dashboard lets us send to a running job.
         await self.ray.put_package(f"{self._name}.zip", json.dumps(order).encode())
+
+    async def tell(self, word: str) -> None:
+        await self.ray.put_package(f"{self._name}-{word}.zip", b"{}")
 
     async def exists(self) -> bool:
         return bool(await self.ray.job(self._name))

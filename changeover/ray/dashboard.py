@@ -12,6 +12,7 @@ from changeover.objects import Obj, Query, dig, label, name, namespace, uid
 from changeover.plans import serve
 
 ENDED = ("STOPPED", "SUCCEEDED", "FAILED")
+_NOT_COUNTED = {"Changeover-Probe": "true"}
 RENEW_TOKEN_SECONDS = 300
 _TOKEN_SECONDS = 600  # the shortest life that Kubernetes gives a token
 
@@ -26,7 +27,8 @@ def proxy(pod: Obj, port: int, path: str) -> str:
 
 async def ask_serve(kube: Kube, pod: Obj, call: Call) -> int:
     """The status with which a pod's Serve proxy answers."""
-    return (await kube.read(call._replace(path=proxy(pod, ray.port(pod, "serve", 8000), call.path)))).status
+    path, headers = proxy(pod, ray.port(pod, "serve", 8000), call.path), (call.headers or {}) | _NOT_COUNTED
+    return (await kube.read(call._replace(path=path, headers=headers))).status
 
 
 class Ray:
@@ -94,7 +96,10 @@ class Ray:
         """A driver's log can be gigabytes, and this is the one call that fetches only its end."""
         if not (node := dig(await self.job(job), "driver_node_id")):
             return ""
-        params = {"node_id": node, "filename": f"job-driver-{job}.log", "lines": str(lines)}
+        return await self.tail_file(node, f"job-driver-{job}.log", lines)
+
+    async def tail_file(self, node: str, filename: str, lines: int) -> str:
+        params = {"node_id": node, "filename": filename, "lines": str(lines)}
         reply = await self._send(Call("GET", "/api/v0/logs/file", params=params, timeout=3))
         text = reply.body.decode(errors="replace")
         token = self._headers.get("X-Ray-Authorization", "").removeprefix("Bearer ")

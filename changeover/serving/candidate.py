@@ -13,6 +13,7 @@ from changeover.lock.cleanups import GoBack
 from changeover.objects import Obj, condition, dig, label, name
 from changeover.plans import serve
 from changeover.plans.guard import guarded
+from changeover.plans.serve import Key
 from changeover.ray.dashboard import Ray, RayError
 from changeover.records import ObjectRef, Roll
 from changeover.redaction import redact
@@ -21,6 +22,7 @@ from changeover.words import some
 
 NAMING_SECONDS = 60.0
 """How long KubeRay has to name a new cluster."""
+RESEND_SECONDS = 2.0
 UNDEPLOYED_SECONDS = 30.0
 """KubeRay only logs a configuration that Ray rejects. After this long we send it ourselves, to learn that."""
 
@@ -109,14 +111,18 @@ class Candidate:
                 await self.deploy(config)
             return "waiting for KubeRay to deploy the applications"
         old = await self.ctx.reach(self.roll.old) if serve.autoscaled(status) else None
-        targets = serve.warm_targets(await old.serve() if old else {}, status)
+        in_use = serve.replicas_in_use(await old.serve()) if old else {}
+        cold = await self.warm_up(config, status, in_use, send=names.GATE not in status["applications"])
+        return self.unready(s, cluster, status) or cold
+
+    async def warm_up(self, config: Obj, status: Obj, in_use: dict[Key, int], *, send: bool = False) -> str | None:
+        """Gives each autoscaled deployment the replicas that are in use, and at least one, to prove that it starts."""
+        targets = serve.warm_targets(in_use, status)
         low = any(serve.least(status, key) < wanted for key, wanted in targets.items())
-        if names.GATE not in status["applications"] or (low and time.monotonic() - self._deployed > 5):
+        if send or (low and time.monotonic() - self._deployed > RESEND_SECONDS):
             await self.deploy(serve.warmed(config, status, targets))
-            return "shutting the gate, and warming up"
-        have = {key: len(serve.replicas(serve.deployments(status)[key])) for key in targets}
-        cold = (f"warming {'/'.join(k)} up: {have[k]} of {n} replicas" for k, n in targets.items() if have[k] < n)
-        return self.unready(s, cluster, status) or some(cold) or None
+            return "shutting the gate, and warming up" if send else "warming up"
+        return some(serve.short_of_replicas(status, targets)) or None
 
     async def _connect(self, s: Snapshot, cluster: ObjectRef) -> str | None:
         head = ray.head(s.pods, cluster.name)
@@ -147,13 +153,15 @@ class Candidate:
         if failed := serve.in_status(status, "DEPLOY_FAILED"):
             raise Failed(redact(some(failed), s.target))
         own = [pod for pod in s.pods if label(pod, ray.CLUSTER) == cluster.name]
+        excluded = ray.head(own, cluster.name) if s.target["spec"].get("excludeHeadPodFromServeSvc") else None
+        self.serving = [pod for pod in own if pods.ready(pod) and pod is not excluded]
         if starting := serve.in_status(status, "NOT_STARTED", "DEPLOYING", "UNHEALTHY", "DELETING"):
             pending = [pods.why_not_ready(p) for p in own if pods.unscheduled(p) or pods.waiting_reason(p)]
             return redact(some([*pending, *starting]), s.target)
         hosting = [pod for pod in own if dig(pod, "status", "podIP") in serve.hosts(status)]
+        if status.get("proxy_location") == "HeadOnly":  # a worker with no proxy never turns ready
+            hosting = [pod for pod in own if pod is ray.head(own, cluster.name)]
         if waiting := some(pods.why_not_ready(pod) for pod in hosting if not pods.ready(pod)):
             return waiting
-        excluded = ray.head(own, cluster.name) if s.target["spec"].get("excludeHeadPodFromServeSvc") else None
-        self.serving = [pod for pod in own if pods.ready(pod) and pod is not excluded]
         self.endpoints = max(1, sum(pod is not excluded for pod in hosting))
         return None if self.serving else "no new pod can take traffic yet"

@@ -22,13 +22,12 @@ async def start_agent_early(ctx: Context, cluster: ObjectRef) -> None:
     """It takes seconds to start, which may as well pass before the switch. The drain makes up for a failure."""
     with suppress(ApiError):
         if found := await ctx.reach(cluster):
-            await _start(ctx, found)
+            await start_agent(ctx, found)
 
 
-async def _start(ctx: Context, cluster: Ray) -> Agent:
+async def start_agent(ctx: Context, cluster: Ray) -> Agent:
     status = await cluster.serve()
-    ports = [dig(status, options, "port") for options in ("http_options", "grpc_options")]
-    mine = Agent(cluster, ctx.agent_id, "Drain", ports=[port for port in ports if port] or [8000])
+    mine = Agent(cluster, ctx.agent_id, "Drain", ports=[dig(status, "http_options", "port", default=8000)])
     await mine.start()
     return mine
 
@@ -75,7 +74,7 @@ class Drain:
         if not self.agent:
             if not (head := ray.head(listed, self.cluster.name)):
                 raise ApiError(503, "the head is gone")
-            self.agent = await _start(self.ctx, await Ray.connect(self.ctx.kube, head))
+            self.agent = await start_agent(self.ctx, await Ray.connect(self.ctx.kube, head))
             await self.agent.go()
         return await self.agent.report()
 

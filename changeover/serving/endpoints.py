@@ -2,17 +2,11 @@
 
 from changeover.execution.context import Context
 from changeover.kinds import Snapshot, is_suspended, ray, rayservice
+from changeover.kube.traffic_split import services
 from changeover.kube.view import Reader
-from changeover.objects import Obj, Query, controller, dig, label, name, uid
+from changeover.objects import Obj, Query, dig, label, name, uid
 from changeover.records import ObjectRef
 from changeover.words import count, some
-
-
-async def _services(ctx: Context, reader: Reader) -> list[Obj]:
-    """The RayService's own head and serve Services."""
-    labels = f"{ray.ORIGIN}={ctx.op.target.partition('/')[2]}"
-    listed = await reader.list(Query("Service", ctx.op.namespace, labels=labels))
-    return [service for service in listed if controller(service).get("uid") == ctx.op.uid]
 
 
 async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: ObjectRef, enough: int) -> str | None:
@@ -22,7 +16,7 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Obje
     if leaving.name in (rayservice.active(s.target), rayservice.pending(s.target)):
         return f"waiting for KubeRay to switch away from {leaving.name}"
     arrived = {uid(pod) for pod in s.pods if label(pod, ray.CLUSTER) == rayservice.active(s.target)}
-    if not (found := await _services(ctx, reader)):
+    if not (found := await services(reader, s.target)):
         return "it has no Services"
     for service in found:
         labels = f"kubernetes.io/service-name={name(service)}"
@@ -31,7 +25,7 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Obje
         if stale := [e for e in endpoints if dig(e, "targetRef", "uid") not in arrived]:
             return f"service/{name(service)} still lists {some(str(dig(e, 'targetRef', 'name')) for e in stale)}"
         ready = {e["targetRef"]["uid"] for e in endpoints if dig(e, "conditions", "ready", default=True)}
-        wanted = enough if dig(service, "spec", "selector", "ray.io/serve") else 1
+        wanted = enough if dig(service, "spec", "selector", ray.SERVE) else 1
         if len(ready) < wanted:
             return f"service/{name(service)} has {len(ready)} of {count(wanted, 'ready endpoint')}"
     return None
@@ -39,6 +33,6 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Obje
 
 async def unused_clusters(ctx: Context, s: Snapshot) -> list[Obj]:
     """Those that are neither active, pending, nor selected by a Service."""
-    selected = (dig(service, "spec", "selector", ray.CLUSTER) for service in await _services(ctx, ctx.kube))
+    selected = (dig(service, "spec", "selector", ray.CLUSTER) for service in await services(ctx.kube, s.target))
     used = {rayservice.active(s.target), rayservice.pending(s.target), *selected}
     return [cluster for cluster in s.parts if name(cluster) not in used]

@@ -52,5 +52,7 @@ class Prober:
             call = Call(checks.probe_method, checks.probe, body, headers=headers, timeout=30)
             status = await ask_serve(self._kube, pod, call)
         except ApiError as error:
+            if error.status in (0, 429):  # the API server's own trouble says nothing of the pod
+                raise
             return f"{what} got no answer (HTTP {error.status} from the API server)"
         return None if status == checks.probe_status else f"{what} returned {status}, not {checks.probe_status}"

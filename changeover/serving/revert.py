@@ -2,7 +2,7 @@
 
 import time
 from contextlib import suppress
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from changeover import names
 from changeover.api.errors import Failed, Refused, Superseded
@@ -18,16 +18,21 @@ from changeover.plans import serve
 from changeover.plans.guard import guarded
 from changeover.records import ObjectRef, Roll
 from changeover.redaction import redact
-from changeover.serving import drain
+from changeover.serving import drain, rejected
 from changeover.serving.candidate import remove_gate
 from changeover.serving.specs import KUBERAY_SECONDS, Specs, await_observed, has_spec
 from changeover.stopping import teardown
 from changeover.words import some
 
+CLOCK_RESOLUTION = timedelta(seconds=2)
+"""A creation time is rounded down to the second, and our reading of the API server's clock may be a second fast."""
+
 
 async def revert(ctx: Context, back: GoBack) -> None:
     """Sets `back.leaving` to the cluster that has had traffic and is now to lose it, if there is one."""
     try:
+        if back.traffic_split and not back.gate_opened:
+            await rejected.leave_traffic(ctx, back)
         if not back.roll.ours:
             raise Superseded
         await (_revert_in_place if back.roll.effect == "in place" else _revert_new_cluster)(ctx, back)
@@ -45,7 +50,7 @@ def is_ours_to_delete(back: GoBack, cluster: Obj) -> bool:
         return True
     # Reverting a spec makes KubeRay start a third cluster, which never gets as far as serving.
     made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"])
-    return bool(back.reverted_at and made >= back.reverted_at.replace(microsecond=0))
+    return bool(back.reverted_at and made >= back.reverted_at - CLOCK_RESOLUTION)
 
 
 async def _revert_in_place(ctx: Context, back: GoBack) -> None:
@@ -78,10 +83,13 @@ def _switched(back: GoBack, service: Obj) -> bool:
 
 async def _withdraw(ctx: Context, back: GoBack, specs: Specs) -> None:
     """Before the switch. KubeRay promotes any pending cluster that turns ready, so its pods go first."""
+    if back.traffic_split:
+        await rejected.leave_traffic(ctx, back)
     s = await ctx.look()
     if cluster := next((c for c in s.parts if name(c) == rayservice.pending(s.target)), None):
         back.new = ObjectRef.of(cluster)
         await ctx.lock.save()
+        await rejected.keep_logs(ctx, back.new)
         await teardown.delete_with_pods(ctx, [back.new], [ray.pod_selector(cluster)])
     if has_spec(s.target, specs.frozen) or not has_spec(s.target, specs.before):
         await specs.apply(ctx, specs.frozen)
@@ -145,16 +153,18 @@ async def runs_again(ctx: Context, roll: Roll, service: Obj, timeout: float, *, 
 
 async def _leave_spec_to_others(ctx: Context, back: GoBack) -> None:
     """Takes our gate out of it, and finds the cluster that has lost its traffic."""
-    ctx.note("its spec is someone else's now, and was left as they wrote it")
-    roll, back.leaving = back.roll, None
+    roll, new, back.leaving = back.roll, back.new, None
     with suppress(Gone):
-        await ungate(ctx.kube, await ctx.target())
-        service = await await_observed(ctx)
-        pending = rayservice.pending(service)
-        newest = back.new and not roll.ours and back.new.name == (pending or rayservice.active(service))
-        # A rejected cluster that is still pending stays shut out for as long as the service asks to be guarded.
-        if back.new and newest and not (pending and back.rejected and guarded(service)):
-            with suppress(ApiError):
-                await remove_gate(ctx, back.new, service)
+        service = await ctx.target()
+        if new and back.rejected_version and new.name == rayservice.pending(service) and guarded(service):
+            await rejected.shut_out(ctx, new, back.rejected_version)
+            service = await ctx.target()
+        else:
+            ctx.note("its spec is someone else's now, and was left as they wrote it")
+            await ungate(ctx.kube, service)
+            service = await await_observed(ctx)
+            if new and not roll.ours and new.name == (rayservice.pending(service) or rayservice.active(service)):
+                with suppress(ApiError):
+                    await remove_gate(ctx, new, service)
         if roll.old.name != rayservice.active(service):
             back.leaving = roll.old

@@ -9,7 +9,7 @@ from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
-from tests.scenarios.test_guard import add_service, change_behind_the_gate, guarded, rejection
+from tests.scenarios.test_guard import add_service, change_behind_the_gate, change_from_git, guarded, rejection
 from tests.scenarios.test_restart import add_failed, add_ranks, finish_first_rank
 from tests.scenarios.test_rollout import BAKING, version
 
@@ -87,6 +87,16 @@ async def _abort(env):
     return target, act
 
 
+async def _canary_fails(env):
+    target = await env.add_kind("rayservice")
+
+    async def act():
+        async with env.load(target):
+            await env.do(Rollout, target, patch=version("broken"))
+
+    return target, act
+
+
 async def _recover(env):
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
 
@@ -128,8 +138,9 @@ async def _guard_rejects(env):
     async def act():
         await change_behind_the_gate(env, target, "broken")
         await eventually(lambda: rejection(env))
-        await change_behind_the_gate(env, target, "v1")
-        assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
+        await env.history(target)
+        await change_from_git(env, target, "v1")
+        await env.until(target, lambda s: len(s.parts) == 1)
 
     return target, act
 
@@ -141,6 +152,7 @@ async def _fleet(env):
 
 PATHS |= {
     "abort after the switch": _abort,
+    "canary that fails": _canary_fails,
     "recover": _recover,
     "guard rayjob": _guard_job,
     "guard rayservice": _guard_service,

@@ -68,5 +68,7 @@ async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, 
 
     print(f"{path}: {len(writes)} writes, {len(chosen)} cases, {sum(struck)} struck")
     record_property("matrix", [len(writes), len(chosen), sum(struck)])
-    assert clean["outcome"] == ("failed" if "fails" in path else "cancelled" if "abort" in path else "done")
+    assert clean["outcome"] == (
+        "failed" if "fails" in path or "rejects" in path else "cancelled" if "abort" in path else "done"
+    )
     assert [(fault, result) for fault, result in zip(chosen, results, strict=True) if result] == []

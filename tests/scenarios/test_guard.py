@@ -1,4 +1,3 @@
-import asyncio
 import re
 
 import pytest
@@ -6,8 +5,7 @@ import pytest
 from changeover import names
 from changeover.kinds import is_suspended, pods, ray, rayservice
 from changeover.kube.client import Call
-from changeover.objects import dig, finalizers, query, uid
-from changeover.plans import serve
+from changeover.objects import dig, finalizers, uid
 from tests import worker
 from tests.harness import eventually
 
@@ -187,71 +185,65 @@ async def rejection(env):
     return next((event["message"] for event in await env.all("Event") if event["reason"] == "GuardRejected"), None)
 
 
+async def shut_out(env, target, cluster):
+    """Returns why, once the guard has ended."""
+    entry = (await env.history(target))[-1]
+    assert entry.outcome == "failed" and await env.none("Pod", f"{ray.CLUSTER}={cluster}")
+    assert rayservice.pending(await env.get(target)) == cluster and await env.holds() == []
+    return entry.summary
+
+
 @pytest.mark.stops_operator
-async def test_a_rejected_cluster_stays_shut_out_when_kuberay_restarts_and_sends_its_config_again(env):
-    target = await add_service(env)
-
-    async def runs():
-        return (await applications(env, target, bad)).get("echo") == "RUNNING"
-
-    async def lacks_a_replica():
-        return (await applications(env, target, bad)).get("echo") in ("DEPLOYING", "UNHEALTHY")
-
-    async with env.load(target) as answers:
+@pytest.mark.own_worker
+async def test_a_release_that_the_canary_rejects_stays_out_with_no_worker_whatever_restarts(env):
+    target = await env.add(guarded(env.samples.rayservice()))
+    async with env.load(target):
         bad = await change_behind_the_gate(env, target, "broken")
-        await eventually(lambda: rejection(env))
-        # Putting the gate back is a race as well. It cannot be lost while the worker's successor has no node.
-        (pod,) = await env.all("Pod", f"{ray.CLUSTER}={bad},ray.io/node-type=worker")
-        await env.kube.delete(query(pod), uid(pod), gracePeriodSeconds=1)
-        await eventually(lacks_a_replica)
-
-        for _ in range(2):
-            await env.restart_operator()
-            await gate_shut(env, target, bad)
-
-        await schedule(env, await unscheduled_pod(env))
-        await eventually(runs)
-        await asyncio.sleep(3)  # KubeRay's next pass
-    assert set(answers) == {"v1"}
-    assert rayservice.pending(await env.get(target)) == bad
-
-
-@pytest.mark.local_only
-async def test_a_gate_that_is_put_back_too_late_does_not_stay_on_the_serving_cluster(env):
-    target = await add_service(env)
-    bad = await change_behind_the_gate(env, target, "broken")
-    config = serve.config((await env.get(target))["spec"])
-    await eventually(lambda: rejection(env))
-    rejected = await env.ray(target, bad)
+        assert "the new version is worse at 33%" in await shut_out(env, target, bad)
+    assert not env.real or "replica_echo" in await env.kept_log(target)
     env.kill_worker()
-    await rejected.deploy(config)
-    await env.until(target, lambda s: rayservice.active(s.target) == bad)
-    await rejected.deploy(serve.gated(config))
 
-    env.start_worker()
+    async with env.load(target) as answers:
+        await env.restart_operator()
+        assert "Nothing needed releasing" in (await env.cli("release", "--expired")).out
 
-    assert "KubeRay switched to it nevertheless" in (await env.history(target))[0].summary
-    assert list((await rejected.serve())["applications"]) == ["echo"]
-    await env.assert_one_cluster(target, (await env.get(target))["spec"], bad)
+    assert set(answers) == {"v1"} and await shut_out(env, target, bad)
+    assert "the guard has rejected its change" in (await env.cli("status", target)).out
 
 
-@pytest.mark.parametrize("then", ["revert", "unlabel"])
-async def test_a_failed_probe_keeps_the_gate_shut_and_says_what_to_do(env, then):
+@pytest.mark.parametrize("then", ["revert", "unlabel", "release"])
+async def test_a_failed_probe_is_a_rejection_that_says_what_to_do_and_ends_when_told(env, then):
     target = await add_service(env)
+    old = rayservice.active(await env.get(target))
     async with env.load(target) as answers:
         bad = await change_behind_the_gate(env, target, "broken")
-        assert re.search("returned 500.*revert the change", await eventually(lambda: rejection(env)))
-        await asyncio.sleep(3)
+        assert re.search("returned 500.*revert or mend the change", await eventually(lambda: rejection(env)))
+        await shut_out(env, target, bad)
     assert set(answers) == {"v1"}
 
     if then == "revert":
-        await change_behind_the_gate(env, target, "v1")
-        assert [entry.outcome for entry in await env.history(target, 2)] == ["failed", "done"]
-        await env.assert_one_cluster(target, (await env.get(target))["spec"])
-    else:
+        reverted = await change_from_git(env, target, "v1")
+        await env.until(target, lambda s: len(s.parts) == 1 and not rayservice.pending(s.target))
+        await env.assert_one_cluster(target, reverted["spec"], old)
+        return
+    if then == "unlabel":
         await env.patch(target, {"metadata": {"labels": {names.GUARD: None}}})
-        await env.until(target, lambda s: rayservice.active(s.target) == bad)
-        await env.settled()
+    else:
+        assert "released the rejection" in (await env.cli("release", target)).out
+    await env.until(target, lambda s: rayservice.pending(s.target) not in ("", bad))
+
+
+@pytest.mark.local_only
+async def test_an_annotation_is_read_as_meant_or_else_holds_the_change_back(env):
+    target = await env.add(guarded(env.samples.rayservice(workers=0), **{"probe": "healthz", "drain-timeout": "soon"}))
+    old = rayservice.active(await env.get(target))
+    await change_from_git(env, target, "v2", LOAD_SECONDS="8")
+    assert "drain_timeout: 'soon' is not a duration" in (await env.history(target))[0].summary
+    assert rayservice.active(await env.get(target)) == old
+
+    await env.patch(target, {"metadata": {"annotations": {"changeover.io/drain-timeout": "5min"}}})
+
+    assert (await env.history(target, 2))[-1].outcome == "done" and await env.request(target) == "v2"
 
 
 @pytest.mark.local_only

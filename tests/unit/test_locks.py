@@ -7,8 +7,10 @@ import pytest
 
 from changeover.kube.clock import ServerClock
 from changeover.lock import queue
+from changeover.lock.cleanups import GoBack
 from changeover.lock.record import EXPIRY, Claim, LockRecord
 from changeover.objects import now
+from changeover.serving.revert import is_ours_to_delete
 from changeover.workflows.steps import check_interval
 
 NOW = now()
@@ -55,3 +57,13 @@ def checks_in(seconds):
 def test_a_long_wait_costs_few_actions_and_fits_in_a_history():
     assert 2 * (checks_in(2 * 3600) - checks_in(3600)) < 100  # a timer and an activity each
     assert 11 * checks_in(30 * 86400) < 51_200  # Temporal's limit on events
+
+
+def test_the_cluster_that_a_revert_causes_is_ours_to_delete_though_our_clock_is_a_second_fast():
+    def made(at):
+        return {"kind": "RayCluster", "metadata": {"name": "third", "uid": "3", "creationTimestamp": at}}
+
+    roll = {"effect": "new cluster", "old": {"kind": "RayCluster", "name": "old", "uid": "1"}, "checks": {}}
+    back = GoBack(roll=roll, reverted_at="2027-01-01T00:01:01.5Z")
+    assert is_ours_to_delete(back, made("2027-01-01T00:01:00Z"))
+    assert not is_ours_to_delete(back, made("2027-01-01T00:00:30Z"))

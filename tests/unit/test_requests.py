@@ -20,7 +20,7 @@ def test_durations(typed, seconds):
     assert Suspend.parse({"target": "rayjob/a", "checkpoint_timeout": typed}).checkpoint_timeout == seconds
 
 
-@pytest.mark.parametrize("typed", ["", "5 minutes", "-1s", -1, True, "8d", "1.2.3", float("nan")])
+@pytest.mark.parametrize("typed", ["", "5 fortnights", "-1s", -1, True, "8d", "1.2.3", float("nan")])
 def test_bad_durations(typed):
     with pytest.raises(Refused, match="checkpoint_timeout"):
         Suspend.parse({"target": "rayjob/a", "checkpoint_timeout": typed})

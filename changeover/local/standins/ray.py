@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import math
 import re
 import shlex
 import ssl
@@ -47,6 +48,13 @@ class Cluster:
         self.placed: dict[tuple[str, str], float] = {}
         """When each application first had a replica on each pod, by the one's name and the other's UID."""
         self.busy_at = 0.0
+        self.answered: list[tuple[bool, float]] = []
+        """Whether each request succeeded, and how long its first byte took."""
+        self.counted_from: dict[str, int] = {}
+
+    @property
+    def is_configured_to_fail(self) -> bool:
+        return any(dig(app, "deployments", 0, "user_config", "broken") for app in self.apps.values())
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
@@ -80,11 +88,19 @@ class Cluster:
         go = None if agent.stopped else self.orders.get(order["go"])
         if order["task"] == "Checkpoint":
             return jobs.report(order["settings"], self.jobs, agent.began, go)
+        traffic = self._traffic(self.counted_from.setdefault(order["go"], len(self.answered)))
         if not go:
-            return {"proxies": len(self.pods())}
+            return {"traffic": traffic}
         if busy := sum(self.network.requests[uid(pod)] for pod in self.pods()):
             self.busy_at = time.monotonic()
-        return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time()}
+        return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time(), "traffic": traffic}
+
+    def _traffic(self, first: int) -> Obj:
+        if not (answered := self.answered[first:]):
+            return {}
+        latencies = Counter(math.floor(4 * math.log2(max(1, 1000 * took))) for ok, took in answered if ok)
+        errors = len(answered) - latencies.total()
+        return {"echo": {"requests": len(answered), "errors": errors, "latencies": latencies}}
 
     def go(self, package: str, content: bytes) -> None:
         self.orders.setdefault(f"gcs://{package}", (time.monotonic(), content))
@@ -106,6 +122,8 @@ class Cluster:
         # An autoscaled deployment is slow to scale down, so it keeps the most that it was ever asked for.
         wanted = max(self.replicas[app["name"]], scaling["min_replicas"]) if scaling else settings["num_replicas"]
         self.replicas[app["name"]] = wanted
+        if wanted and not variable(self.head, "LOAD_SECONDS", "0").isdigit():
+            return {"status": "DEPLOY_FAILED", "message": "ValueError: could not convert", "deployments": {}}
         places = (hosts * (1 if settings.get("max_replicas_per_node") else wanted))[:wanted]
         replicas = [self._replica(app, pod) for pod in places]
         deployment = {"message": "", "replicas": replicas, "deployment_config": {"autoscaling_config": scaling}}
@@ -200,7 +218,12 @@ class Network:
 
     async def _serve(self, pod: Obj, request: web.BaseRequest) -> web.StreamResponse:
         version, end = variable(pod, "VERSION"), time.monotonic() + int(request.query.get("stream", 0))
-        response = web.StreamResponse(status=500 if version == "broken" else 503 if request.path == "/busy" else 200)
+        cluster = self.cluster(self.world.get("RayCluster", pod, label(pod, CLUSTER)))
+        counted = cluster.answered if cluster and "Changeover-Probe" not in request.headers else []
+        broken = version == "broken" or bool(cluster and cluster.is_configured_to_fail)
+        await asyncio.sleep(delay := float(variable(pod, "DELAY_SECONDS", "0")))
+        counted.append((not broken, delay + 0.002))
+        response = web.StreamResponse(status=500 if broken else 503 if request.path == "/busy" else 200)
         self.requests[uid(pod)] += 1
         try:
             await response.prepare(request)

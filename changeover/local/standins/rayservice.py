@@ -132,6 +132,8 @@ class RayServices:
         if next_up:
             await make_cluster(world, service, next_up, config, **_annotations(service))
         target = world.get("RayCluster", service, next_up or serving)
+        if next_up and target and suspended(target):  # KubeRay's pass ends in an error when it finds no head
+            return
         if target and _fits(service, target) and annotation(target, _HASH) != _hash(service):
             target = await world.put(target, "spec", workerGroupSpecs=config["workerGroupSpecs"])
             annotations = target["metadata"]["annotations"] | _annotations(service)
@@ -167,7 +169,8 @@ class RayServices:
         for role, selector in (("head", {NODE_TYPE: "head"}), ("serve", {"ray.io/serve": "true"})):
             spec = {"selector": {CLUSTER: cluster, **selector}, "ports": [{"name": "serve", "port": 8000}]}
             if existing := world.get("Service", service, f"{name(service)}-{role}-svc"):
-                await world.put(existing, "spec", selector=spec["selector"])
+                if existing["spec"]["selector"].get(CLUSTER) != cluster:
+                    await world.put(existing, "spec", selector=spec["selector"])
             else:
                 body = {"metadata": {"labels": origin(service)}, "spec": spec}
                 await world.create(service, "Service", f"{name(service)}-{role}-svc", body)

@@ -1,13 +1,20 @@
-"""Moves keep-alive clients off Serve's proxies, and counts the connections that are left."""
+"""Counts a cluster's requests until it is told to go. Then it moves clients off, and counts the connections left."""
+
+from __future__ import annotations
 
 import gc
 import time
+from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
 import ray
+from ray.experimental.internal_kv import _internal_kv_get
 
-CLOSE = (b"connection", b"close")
+from .traffic import CLOSE, grpc_calls, read_counts, stop_counting
+
+GRPC_IDLE_SECONDS = 5.0
+LOOK_SECONDS = 0.2
 IDLE_SECONDS = 1.0
 
 
@@ -58,27 +65,47 @@ def shed(proxy: Any, ports: list[int]) -> int:
     for server in servers(proxy):
         for connection in list(server.server_state.connections):
             connection.loop.call_soon_threadsafe(close_if_idle, connection)
-    return open_sockets(ports)
+    return open_sockets(ports) + grpc_calls(proxy, GRPC_IDLE_SECONDS)
 
 
 class Drain:
-    def __init__(self, ports: list[int]) -> None:
-        self.ports = ports
-        self.proxies = len(self.each_proxy(lambda proxy: len(servers(proxy))))
+    def __init__(self, ports: list[int], name: str) -> None:
+        self.ports, self.name = ports, name
+        self.told: set[str] = set()
+        self.counts: dict[str, dict[str, Any]] = {}
+        """Each proxy's latest. Those of one that has gone still count."""
+        self.each_proxy(lambda proxy: len(servers(proxy)))  # if Ray has changed, this or the next fails at once
+        self.each_proxy(read_counts, name, False)
 
-    def each_proxy(self, function: Any, *args: Any) -> list[Any]:
+    def each_proxy(self, function: Any, *args: Any) -> dict[str, Any]:
         named = [a for a in ray.util.list_named_actors(all_namespaces=True) if "SERVE_PROXY_ACTOR" in a["name"]]
         proxies = [ray.get_actor(actor["name"], actor["namespace"]) for actor in named]
-        return list(ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5))
+        answers = ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5)
+        return {proxy._actor_id.hex(): answer for proxy, answer in zip(proxies, answers)}  # noqa: B905 (Python 3.9)
+
+    def traffic(self) -> dict[str, Any] | None:
+        """None if it is not known."""
+        self.told |= {word for word in ("rebalance", "settle") if _internal_kv_get(f"gcs://{self.name}-{word}.zip")}
+        try:
+            self.counts |= self.each_proxy(read_counts, self.name, self.told == {"rebalance"})
+        except (ray.exceptions.RayError, ValueError):
+            return None
+        sums: dict[str, Any] = {}
+        for application, counts in (item for proxy in self.counts.values() for item in proxy.items()):
+            numbers = sums.setdefault(application, {"latencies": Counter()})
+            numbers["latencies"].update(counts["latencies"])
+            numbers |= {key: numbers.get(key, 0) + value for key, value in counts.items() if key != "latencies"}
+        return sums
 
     def survey(self) -> dict[str, Any]:
-        return {"proxies": self.proxies}
+        time.sleep(LOOK_SECONDS)
+        return {"traffic": self.traffic()}
 
     def act(self, _go: bytes) -> Iterator[dict[str, Any]]:
         busy_at = time.monotonic()
         while True:
             try:
-                counts = self.each_proxy(shed, self.ports)
+                counts = list(self.each_proxy(shed, self.ports).values())
             except (ray.exceptions.RayError, ValueError):
                 counts = []
             if not counts or any(counts):  # unknown is never quiet
@@ -87,8 +114,10 @@ class Drain:
                 "open": sum(counts) if counts else None,
                 "quiet": time.monotonic() - busy_at,
                 "at": time.time(),
+                "traffic": self.traffic(),
             }
-            time.sleep(0.2)
+            time.sleep(LOOK_SECONDS)
 
     def undo(self) -> None:
         self.each_proxy(set_header, False)
+        self.each_proxy(stop_counting, self.name)

@@ -31,7 +31,7 @@ namespaced:
   - {apiGroups: ["jobset.x-k8s.io"], resources: [jobsets/status], verbs: [patch]}
   # Set spec.active on what Kueue manages. Delete a failed job's Workload, so that the job queues again.
   - {apiGroups: ["kueue.x-k8s.io"], resources: [workloads], verbs: [list, watch, patch, delete]}
-  # Give pods a deadline in case every worker dies, and delete them with a short grace.
+  # Give pods a deadline in case every worker dies, delete them with a short grace, and label a canary's.
   - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
   # See a job log its checkpoint, tell how a pod ended, and keep its last lines.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
@@ -40,7 +40,8 @@ namespaced:
   # Read Ray's token. Keep specs, headers and logs out of Temporal. There is no list: Secrets are read by name.
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch, delete]}
   # See traffic move.
-  - {apiGroups: [""], resources: [services], verbs: [list, watch]}
+  # Give a canary its share of the traffic.
+  - {apiGroups: [""], resources: [services], verbs: [list, watch, patch]}
   # See traffic move.
   - {apiGroups: ["discovery.k8s.io"], resources: [endpointslices], verbs: [list, watch]}
   # Learn whether something that lags behind the EndpointSlices points at a Service.
