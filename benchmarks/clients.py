@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import re
 import time
 from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -18,6 +19,8 @@ async def ask(session: aiohttp.ClientSession, address: str, stream: int = 0) -> 
         timeout = aiohttp.ClientTimeout(total=stream + 10)
         async with session.post(f"http://{address}:8000/", params={"stream": stream}, timeout=timeout) as response:
             last = (await response.text()).rpartition("\n")[2]
+            if response.status == 500 and re.fullmatch(r"[\w-]+", last):  # the application's own answer
+                return f"{last} failed"
             return last if response.status == 200 and last else "lost"
     except (aiohttp.ClientError, TimeoutError):
         return "lost"
