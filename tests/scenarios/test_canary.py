@@ -23,7 +23,7 @@ def with_variable(name, value):
     )
 
 
-async def test_with_no_flags_a_good_release_passes_and_one_that_fails_every_request_goes_back(env):
+async def test_a_release_that_fails_every_request_goes_back_with_no_flags_and_a_good_one_passes(env):
     target, spec, old = await add_service(env)
     async with env.load(target) as answers:
         with pytest.raises(
@@ -33,7 +33,8 @@ async def test_with_no_flags_a_good_release_passes_and_one_that_fails_every_requ
         assert failure.value.result.rolled.verdict == "failed"
         await env.assert_one_cluster(target, spec, old)
 
-        ran = await env.cli("rollout", target, "--patch", version("v2"), "--step-time", "5s", "-o", "json")
+        proof = ("--steps", "50", "--step-time", "5s")  # so that it waits for enough requests on a slow machine too
+        ran = await env.cli("rollout", target, "--patch", version("v2"), *proof, "-o", "json")
 
     (step,) = ran.json["rolled"]["steps"]
     assert (step["verdict"], step["new"]["errors"], step["new"]["share"]) == ("passed", 0, 0.5)
