@@ -28,7 +28,7 @@ WORKFLOWS = [
 ]
 
 
-def _with_kinds_passed_through(runner: WorkflowRunner | None) -> WorkflowRunner:
+def with_kinds_passed_through(runner: WorkflowRunner | None) -> WorkflowRunner:
     """Checking a request imports the adapters, which the sandbox would otherwise load again for every run."""
     runner = runner or SandboxedWorkflowRunner()
     if not isinstance(runner, SandboxedWorkflowRunner):
@@ -59,7 +59,7 @@ class ChangeoverPlugin(SimplePlugin):
             workflows=WORKFLOWS,
             activities=activities,
             interceptors=[InputCheck()],
-            workflow_runner=_with_kinds_passed_through,
+            workflow_runner=with_kinds_passed_through,
         )
 
     def scopes(self) -> list[str]:
