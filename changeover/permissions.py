@@ -36,7 +36,7 @@ _SHARED = (
         "Read Ray's token. Keep specs, headers and logs out of Temporal. There is no list: Secrets are read by name.",
     ),
     Right("", "services", ("list", "watch"), "See traffic move."),
-    Right("", "services", ("patch",), "Give a canary its share of the traffic."),
+    Right("", "services", ("get", "patch"), "Give a canary its share of the traffic."),
     Right("discovery.k8s.io", "endpointslices", ("list", "watch"), "See traffic move."),
     Right("networking.k8s.io", "ingresses", ("list",), _ROUTES),
     *(

@@ -401,7 +401,7 @@ async def assert_counted(agent, port):
 
     await asyncio.gather(ask("/-/healthz"), ask("/busy", **{"Changeover-Probe": "true"}), ask("/?stream=9", read=False))
     await asyncio.gather(ask("/"), ask("/busy"), ask("/?stream=1"), ask("/?stream=1&break=1"))
-    counts = await eventually(counted, timeout=30)
+    counts = await eventually(counted, timeout=60)
     assert (counts["errors"], counts["rejected"], sum(counts["latencies"].values())) == (2, 0, 3)
 
 

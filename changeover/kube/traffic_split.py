@@ -59,10 +59,11 @@ async def end(kube: Kube, target: Obj) -> None:
 
 
 async def _label_pods(kube: Kube, pods: list[Obj], value: str | None) -> None:
-    def change(pod: Obj) -> Obj | None:
-        return None if label(pod, names.TRAFFIC) == (value or "") else {"metadata": {"labels": {names.TRAFFIC: value}}}
-
-    await in_batches(kube.edit(query(pod), uid(pod), change, pod) for pod in pods)
+    await in_batches(
+        kube.send_patch(pod, {"metadata": {"uid": uid(pod), "labels": {names.TRAFFIC: value}}})
+        for pod in pods
+        if label(pod, names.TRAFFIC) != (value or "")
+    )
 
 
 async def _label_templates(kube: Kube, cluster: Obj, value: str | None) -> None:

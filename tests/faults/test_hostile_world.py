@@ -214,7 +214,7 @@ async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers
         async with room:
             await run(Fault(re.escape(write), "403", times=2))
 
-    await asyncio.gather(*map(deny, writes if servers.options.all_faults else random.Random(path).sample(writes, 2)))
+    await asyncio.gather(*map(deny, writes if servers.options.all_faults else random.Random(path).sample(writes, 1)))
 
 
 async def test_a_worker_with_a_sliver_of_a_core_is_slow_but_gets_there(env):

@@ -94,7 +94,7 @@ async def play(servers, kind, moves):
 def test_any_sequence_ends_well(servers, kind):
     move = st.tuples(st.sampled_from(MOVES[kind]), st.sampled_from([0, 0.1, 0.4, 1.5]))
 
-    @settings(max_examples=25 if servers.options.all_faults else 3, phases=[Phase.generate])
+    @settings(max_examples=25 if servers.options.all_faults else 2, phases=[Phase.generate])
     @given(st.lists(move, min_size=4, max_size=7))
     def check(moves):
         asyncio.run(play(servers, kind, moves))

@@ -62,21 +62,29 @@ class Counter:
     async def follow(self, request: Any, application: str, messages: AsyncIterator[Any]) -> AsyncIterator[Any]:
         began, kind, answered_at = time.monotonic(), request.request_type, None
         unfinished, hung_up = False, self.notice_hang_up(request) if kind == "http" else []
-        async for message in messages:
-            if hasattr(message, "is_error"):  # the status, which comes last
-                count = classify(kind, message.code, cut_short=unfinished and not hung_up)
-                self.add(application, count, None if kind == "websocket" or not answered_at else answered_at - began)
-            elif kind == "grpc":
-                answered_at = answered_at or time.monotonic()
-            elif message["type"] == "http.response.start":
-                unfinished = True
-                if self.is_due_to_close(request.scope.get("client")):
-                    message = {**message, "headers": [*message.get("headers", []), CLOSE]}
-            elif message["type"] == "http.response.body":
-                answered_at, unfinished = answered_at or time.monotonic(), message.get("more_body", False)
-            if kind == "grpc":
-                self.grpc_seen_at = time.monotonic()
-            yield message
+        has_status = client_had_gone = False
+        try:
+            async for message in messages:
+                if hasattr(message, "is_error"):  # the status, which comes last
+                    has_status, count = True, classify(kind, message.code, cut_short=unfinished and not hung_up)
+                    seconds = answered_at - began if answered_at and kind != "websocket" else None
+                    self.add(application, count, seconds)
+                elif kind == "grpc":
+                    answered_at = answered_at or time.monotonic()
+                elif message["type"] == "http.response.start":
+                    unfinished = True
+                    if self.is_due_to_close(request.scope.get("client")):
+                        message = {**message, "headers": [*message.get("headers", []), CLOSE]}
+                elif message["type"] == "http.response.body":
+                    answered_at, unfinished = answered_at or time.monotonic(), message.get("more_body", False)
+                if kind == "grpc":
+                    self.grpc_seen_at = time.monotonic()
+                client_had_gone = bool(hung_up)
+                yield message
+        finally:
+            # A replica that fails in mid-stream begins a second response, on which the web server drops the request.
+            if kind == "http" and not has_status:
+                self.add(application, None if client_had_gone else "errors", None)
 
     @staticmethod
     def notice_hang_up(request: Any) -> list[Any]:

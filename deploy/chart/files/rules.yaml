@@ -41,7 +41,7 @@ namespaced:
   - {apiGroups: [""], resources: [secrets], verbs: [get, create, patch, delete]}
   # See traffic move.
   # Give a canary its share of the traffic.
-  - {apiGroups: [""], resources: [services], verbs: [list, watch, patch]}
+  - {apiGroups: [""], resources: [services], verbs: [list, watch, get, patch]}
   # See traffic move.
   - {apiGroups: ["discovery.k8s.io"], resources: [endpointslices], verbs: [list, watch]}
   # Learn whether something that lags behind the EndpointSlices points at a Service.
