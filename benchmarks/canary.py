@@ -49,11 +49,11 @@ class Releases:
         print(f"{what}: {failed}\n  {result.outcome}: {result.summary}", flush=True)
 
     async def good(self, rounds: int) -> None:
-        """The second half are of a service that fails one request in fifty by itself."""
+        """The first half are of a service that fails one request in fifty by itself."""
         verdicts, lost = Counter[str | None](), self.answers["lost"]
         for number in range(rounds):
-            flaky = {"FAIL_EVERY": "50"} if number >= rounds // 2 else {}
-            result = await self.roll(self.patch(f"good-{number}", **flaky))
+            flaky = {"FAIL_EVERY": "50"} if number < rounds // 2 else {}
+            result = await self.roll(self.patch(f"good-{number}", DELAY_SECONDS="0.02", **flaky))
             assert result.rolled
             verdicts[result.rolled.verdict] += 1
             print(f"  {result.outcome}: {result.summary}", flush=True)
@@ -68,15 +68,15 @@ class Releases:
 
 
 async def measure(bench: Bench, options: argparse.Namespace) -> None:
-    await bench.running(await bench.add(bench.samples.rayservice(workers=0, DELAY_SECONDS="0.02")))
+    await bench.running(await bench.add(bench.samples.rayservice(workers=0, DELAY_SECONDS="0.02", FAIL_EVERY="50")))
     await asyncio.sleep(3)
     (service,) = await bench.kube.list(Query("Service", bench.namespace, "echo-serve-svc"))
     async with clients(lambda: service["spec"]["clusterIP"], BUSY) as answers:
         releases = Releases(bench, answers)
+        await releases.good(options.rounds)
         await releases.bad("fails every request", "broken", releases.patch("broken"))
         await releases.bad("fails one in ten", "flaky", releases.patch("flaky", FAIL_EVERY="10"))
-        await releases.bad("five times slower", "slow", releases.patch("slow", DELAY_SECONDS="0.15"), max_latency="2x")
-        await releases.good(options.rounds)
+        await releases.bad("takes 150 ms, not 20", "slow", releases.patch("slow", DELAY_SECONDS="0.15"), max_latency="2x")
         print(f"in all, {answers['lost']} of {answers.total()} requests were lost", flush=True)
         await releases.stock()
     await bench.remove(TARGET)
