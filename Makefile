@@ -1,5 +1,8 @@
-PYTHON ?= python3
+# The product runs on any later Python too, but the tests need Ray, which has no build for those yet.
+PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
 BIN := .venv/bin
+# The tests start hundreds of Python processes, and each would compile its imports again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo test lint alerts faults pins rules reference
 
