@@ -28,6 +28,8 @@ log = logging.getLogger(__name__)
 
 REMEMBERED = 20
 """How many past operations a lock keeps."""
+STALE_SECONDS = 0.1
+"""After a longer wait than this, the object is read again for the plan."""
 
 
 class TakeLock(Data):
@@ -53,6 +55,8 @@ async def take_lock(ctx: Context, order: TakeLock) -> Planned:
     seen = await _join_queue(ctx, target, again=order.again)
     if order.lateness:
         await asyncio.sleep(order.lateness)
+    if order.lateness > STALE_SECONDS:
+        target = await find(ctx.kube, request.target, request.namespace, ctx.op.uid)
     _require_first(ctx, seen)
     plan, s = await make_plan(ctx.kube, target, request, ctx.op.claim.started)
     if request.action != "guard":

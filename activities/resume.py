@@ -11,9 +11,9 @@ from changeover.kinds import Snapshot, is_suspended, jobset, runtime
 from changeover.kinds.base import Revivable
 from changeover.kube.view import View
 from changeover.lock import cleanups
-from changeover.lock.cleanups import AdoptRuntime, AwaitLastRun, ClearFailure, Unsuspend
+from changeover.lock.cleanups import AdoptRuntime, AnyCleanup, AwaitLastRun, ClearFailure, Unsuspend
 from changeover.lock.facts import Unsuspended
-from changeover.lock.record import C, Phase
+from changeover.lock.record import Phase
 from changeover.objects import uid
 from changeover.records import ObjectRef, Start, SuspendRecord
 from changeover.starting import finished_jobs, unsuspension
@@ -28,7 +28,7 @@ REVIVE_SECONDS = 3.0
 """How long an operator gets to copy a cleared failure from a part to the target before we do."""
 
 
-def _commit(ctx: Context, start: Start, order: C) -> C:
+def _commit[C: AnyCleanup](ctx: Context, start: Start, order: C) -> C:
     """The first of these activities to write is the commit point, unless a restart's stop was. Returns what is owed."""
     if ctx.lock.holder.phase is Phase.PREPARING:
         ctx.lock.commit(cleanups.to_start(start))

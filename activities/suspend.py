@@ -12,7 +12,7 @@ from changeover.lock import cleanups
 from changeover.lock.cleanups import DeletePods, DrainRequests, RequestSuspension, SaveWork, StandDown
 from changeover.lock.facts import Checkpointed, Committed, DrainEnded, PodsGone
 from changeover.lock.sweep import remove_our_marks
-from changeover.objects import finalizers
+from changeover.objects import deleting, finalizers, uid
 from changeover.plans.rollout import KUBE_PROXY
 from changeover.plans.suspend import refreshed
 from changeover.ray.survey import POLL_SECONDS
@@ -96,18 +96,25 @@ async def drain_requests(ctx: Context, order: DrainRequests) -> DrainEnded:
 @activity("Delete the pods, and see them gone")
 async def delete_pods(ctx: Context, order: DeletePods) -> PodsGone:
     """It has no deadline: it returns only when no pod is left."""
-    stop = order.stop
+    stop, seen = order.stop, {}
     if not (gone := ctx.lock.holder.fact(PodsGone)):
         if stop.cluster and not stop.notice:
             await logs.save_driver_logs(ctx, stop, [])
         if stop.holds:
-            await teardown.delete_with_pods(ctx, stop.holds, stop.pods)
+            seen = {
+                uid(obj): obj for obj in await teardown.delete_with_pods(ctx, stop.holds, stop.pods) if deleting(obj)
+            }
         if stop.flag_last:
             await suspension.request_after_work_has_ended(ctx, stop)
         if not stop.holds:
             await suspension.await_pods_gone(ctx, stop)
-        await ctx.lock.save(gone := PodsGone(at=ctx.kube.now()))
-    left = await asyncio.gather(*(remove_our_marks(ctx.kube, ctx.op.query(each), each.uid) for each in stop.holds))
+        ctx.lock.learn(gone := PodsGone(at=ctx.kube.now()))
+        # Owners are known by UID, so a repeat cannot touch a later run. A restart's next steps rely on the record.
+        if stop.flag_last or not stop.holds or len(ctx.lock.holder.cleanups) > 1:
+            await ctx.lock.save()
+    left = await asyncio.gather(
+        *(remove_our_marks(ctx.kube, ctx.op.query(each), each.uid, seen.get(each.uid)) for each in stop.holds)
+    )
     await teardown.await_owners_gone(ctx, [owner for owner in left if owner and finalizers(owner)])
     if not order.target_runs_on:
         await suspension.await_operator(ctx, stop)

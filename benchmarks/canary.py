@@ -77,7 +77,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
         await releases.bad("fails every request", "broken", releases.patch("broken"))
         await releases.bad("fails one in ten", "flaky", releases.patch("flaky", FAIL_EVERY="10"))
         await releases.bad(
-            "takes 150 ms, not 20", "slow", releases.patch("slow", DELAY_SECONDS="0.15"), max_latency="2x"
+            "takes 100 ms, not 20", "slow", releases.patch("slow", DELAY_SECONDS="0.1"), max_latency="2x"
         )
         print(f"in all, {answers['lost']} of {answers.total()} requests were lost", flush=True)
         await releases.stock()

@@ -22,7 +22,7 @@ async def ask(session: aiohttp.ClientSession, address: str, stream: int = 0) -> 
             if response.status == 500 and re.fullmatch(r"[\w-]+", last):  # the application's own answer
                 return f"{last} failed"
             return last if response.status == 200 and last else "lost"
-    except (aiohttp.ClientError, TimeoutError):
+    except aiohttp.ClientError, TimeoutError:
         return "lost"
 
 

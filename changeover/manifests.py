@@ -95,7 +95,7 @@ def documents(text: str | bytes, what: str) -> list[Any]:
     except yaml.MarkedYAMLError as error:
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "its end"
         raise Refused(f"cannot read {what}: it is not valid YAML or JSON at {line}") from None
-    except (yaml.YAMLError, ValueError):
+    except yaml.YAMLError, ValueError:
         raise Refused(f"cannot read {what}: it is not YAML or JSON in UTF-8 or UTF-16") from None
 
 

@@ -54,7 +54,7 @@ def dig(value: Any, *path: str | int, default: Any = None) -> Any:
     for key in path:
         try:
             value = value[key]
-        except (KeyError, IndexError, TypeError):
+        except KeyError, IndexError, TypeError:
             return default
     return default if value is None else value
 

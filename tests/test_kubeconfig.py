@@ -131,7 +131,7 @@ async def who_we_are(path):
     try:
         async with Invocation(None, None, path, False).kube() as kube:
             return (await kube.read(Call("POST", REVIEWS, {}))).json()["status"]["userInfo"]
-    except (Refused, Failed):
+    except Refused, Failed:
         return None
 
 

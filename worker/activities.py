@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from pydantic import BaseModel
 from temporalio import activity
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
 from temporalio.exceptions import ApplicationError
@@ -15,7 +16,7 @@ from temporalio.service import RPCError
 from changeover import metrics
 from changeover.activities import firings
 from changeover.activities.fleet import FleetActivities
-from changeover.execution.activity import ACTIVITIES, ERRORS, Activity, In, NotYet, Out, Reply, perform
+from changeover.execution.activity import ACTIVITIES, ERRORS, Activity, NotYet, Reply, perform
 from changeover.execution.context import Context
 from changeover.kube.client import Kube
 from changeover.lock.held import Lock
@@ -35,7 +36,7 @@ class Activities:
     def all(self) -> list[Callable[..., Any]]:
         return [FleetActivities(self._kube).select, *firings.ACTIVITIES, *map(self._define, ACTIVITIES)]
 
-    def _define(self, ours: Activity[In, Out]) -> Callable[..., Any]:
+    def _define[In: BaseModel, Out](self, ours: Activity[In, Out]) -> Callable[..., Any]:
         async def run(op: Operation, order: In) -> Reply[Out]:
             try:
                 with metrics.STEP_SECONDS.labels(ours.function.__name__).time():
@@ -52,7 +53,7 @@ class Activities:
         run.__annotations__ = {"op": Operation, "order": ours.input_type, "return": ours.reply_type}
         return activity.defn(name=ours.name)(run)
 
-    async def _run(self, ours: Activity[In, Out], op: Operation, order: In) -> Reply[Out]:
+    async def _run[In: BaseModel, Out](self, ours: Activity[In, Out], op: Operation, order: In) -> Reply[Out]:
         said = ""
 
         def say(text: str) -> None:

@@ -75,6 +75,7 @@ def on_signal() -> asyncio.Event:
 
 async def run(worker: Worker, stop: asyncio.Event) -> None:
     gc.freeze()  # or every full collection walks all that was imported
+    gc.set_threshold(20_000)  # one list of pods makes more objects than the default allows between collections
     running, stopped = asyncio.create_task(worker.run()), asyncio.create_task(stop.wait())
     log.info("serving task queue %s", worker.task_queue)
     await asyncio.wait([running, stopped], return_when=asyncio.FIRST_COMPLETED)

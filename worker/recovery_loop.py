@@ -12,8 +12,12 @@ from changeover.kube.client import Kube
 from changeover.kube.view import View
 from changeover.lock import lease, queue
 from changeover.lock.record import Claim
-from changeover.objects import Obj, Query, namespace, query
+from changeover.objects import Obj, Query, namespace, query, uid
 from changeover.worker.loop import Loop
+
+
+def _version(obj: Obj) -> tuple[str, str]:
+    return uid(obj), obj["metadata"]["resourceVersion"]
 
 
 class RecoveryLoop(Loop):
@@ -24,12 +28,16 @@ class RecoveryLoop(Loop):
     def __init__(self, kube: Kube, worker: Worker, scope: str, on_old_format: Callable[[], None]) -> None:
         super().__init__(kube, worker, scope)
         self._on_old_format = on_old_format
+        self._versions: set[tuple[str, str]] = set()
+        """Of the busy Leases in the last round. One that has been written since plainly has a workflow."""
 
     async def round(self, view: View) -> None:
         self._ages: list[float] = []
         try:
-            for obj in await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY)):
+            busy = await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY))
+            for obj in busy:
                 await self.attempt(obj, partial(self._look_after, obj))
+            self._versions = set(map(_version, busy))
         finally:
             self.oldest = max(self._ages, default=0)
 
@@ -45,7 +53,7 @@ class RecoveryLoop(Loop):
         if not (holder := record.holder):
             return
         self._ages.append((now - (holder.claim.joined or now)).total_seconds())
-        if await self._is_dead(holder.claim):
+        if _version(obj) in self._versions and await self._is_dead(holder.claim):
             # The list may be a moment old, and a workflow that ended well has left by now.
             fresh = await lease.read(self.kube, namespace(obj), lease.target_uid(obj))
             if fresh and fresh.is_held_by(holder.claim):

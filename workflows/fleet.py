@@ -3,7 +3,6 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from datetime import timedelta
-from typing import TypeVar
 
 from temporalio import workflow
 from temporalio.common import RetryPolicy
@@ -16,13 +15,12 @@ with workflow.unsafe.imports_passed_through():
     from changeover.api import requests
     from changeover.api.results import FleetResult, Member
 
-T = TypeVar("T")
 NOTHING_YET = FleetResult(operation="")
 PER_RUN = 250
 """Children per run. Each costs about ten events, so this keeps a history well under Temporal's limits."""
 
 
-async def ask(activity: Callable[..., Awaitable[T]], argument: object, summary: str) -> T:
+async def ask[T](activity: Callable[..., Awaitable[T]], argument: object, summary: str) -> T:
     """Runs a short activity. If it fails, the workflow is refused."""
     try:
         return await workflow.execute_activity(

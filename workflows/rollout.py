@@ -61,15 +61,15 @@ async def change_spec(op: RollingWorkflow, roll: Roll, request: requests.ObjectR
 
 async def wait_until_ready(op: RollingWorkflow, release: Release) -> Release:
     """The new cluster is behind the gate, so it gets no traffic."""
-    try:
-        return await op.wait(rollout.await_ready, release, release.roll.ready_timeout)
-    except TimedOut as waiting:
-        raise Failed(f"the new cluster was not ready in {span(release.roll.ready_timeout)}: {waiting}") from None
+    return await op.require(
+        rollout.await_ready, release, release.roll.ready_timeout, "the new cluster was not ready in"
+    )
 
 
 async def replace_cluster(op: RollingWorkflow, release: Release, bake_seconds: float = 0) -> None:
     await op.do(rollout.open_gate, release)
-    moved = await wait_for_endpoints(op, release)  # traffic has left the old cluster
+    # Traffic has left the old cluster when the Services' endpoints hold only new pods.
+    moved = await op.require(retire.await_endpoints, release, release.roll.ready_timeout, "traffic did not move in")
     # The guard cannot go back from here, so it no longer judges.
     window = Window(name="after the switch", new_pods=release.endpoints) if release.roll.ours else None
     window = await bake(op, release, window, bake_seconds)
@@ -83,22 +83,13 @@ async def replace_cluster(op: RollingWorkflow, release: Release, bake_seconds: f
         await op.do(retire.keep_old_spec, KeepOldSpec())
 
 
-async def wait_for_endpoints(op: RollingWorkflow, release: Release) -> TrafficMoved:
-    try:
-        return await op.wait(retire.await_endpoints, release, release.roll.ready_timeout)
-    except TimedOut as waiting:
-        raise Failed(f"traffic did not move in {span(release.roll.ready_timeout)}: {waiting}") from None
-
-
 async def bake(op: RollingWorkflow, release: Release, window: Window | None, seconds: float) -> Window | None:
     """Time in which nobody checked, as while the workers were down or a laptop slept, does not count."""
     interval, baked, timeout = max(1, seconds / MOST_BAKE_CHECKS), 0.0, release.roll.ready_timeout
     while seconds:
         began = workflow.now()
-        try:
-            look = await op.wait(canary.check_health, canary.Bake(release=release, window=window), timeout, interval)
-        except TimedOut as waiting:
-            raise Failed(f"the bake could not go on for {span(timeout)}: {waiting}") from None
+        order = canary.Bake(release=release, window=window)
+        look = await op.require(canary.check_health, order, timeout, "the bake could not go on for", interval)
         if look:
             window, op.canary = look.window, look.step
         if look and look.step.verdict == "failed":
@@ -135,7 +126,7 @@ async def change_in_place(op: RollingWorkflow, roll: Roll, request: requests.Rol
         window = await op.wait(canary.measure_baseline, release)
     await change_spec(op, roll, request)
     if not roll.final:
-        await wait_until_deployed(op, roll)
+        await op.require(rollout.await_deployed, roll, roll.ready_timeout, "the applications did not run in")
     if window:
         window = await op.wait(canary.count_from_now, canary.CountFromNow(release=release, window=window))
         await conclude(op, await judge(op, release, window))
@@ -145,10 +136,3 @@ async def change_in_place(op: RollingWorkflow, roll: Roll, request: requests.Rol
         await op.do(canary.stop_agent, StopAgent(cluster=roll.old))
     op.commit()
     await op.do(retire.keep_old_spec, KeepOldSpec())
-
-
-async def wait_until_deployed(op: RollingWorkflow, roll: Roll) -> None:
-    try:
-        await op.wait(rollout.await_deployed, roll, roll.ready_timeout)
-    except TimedOut as waiting:
-        raise Failed(f"the applications did not run in {span(roll.ready_timeout)}: {waiting}") from None

@@ -10,12 +10,15 @@ from temporalio.common import RetryPolicy
 from temporalio.exceptions import ActivityError, ApplicationError
 
 with workflow.unsafe.imports_passed_through():
+    from pydantic import BaseModel
+
     from changeover.api.errors import Failed
     from changeover.api.results import Result
-    from changeover.execution.activity import ERRORS, Activity, In, Out, Reply
+    from changeover.execution.activity import ERRORS, Activity, Reply
     from changeover.lock.cleanups import AnyCleanup
     from changeover.lock.facts import Fact
     from changeover.lock.record import Operation, Phase
+    from changeover.words import span
 
 HEARTBEAT_TIMEOUTS = (timedelta(seconds=6), timedelta(minutes=2))
 """The first and the longest. Each that runs out doubles the next, so that a starved worker still gets to the end."""
@@ -75,18 +78,29 @@ class Steps:
         if not self.phase.must_finish:
             self.enter(Phase.COMMITTED)
 
-    async def do(self, activity: Activity[In, Out], order: In) -> Out:
+    async def do[In: BaseModel, Out](self, activity: Activity[In, Out], order: In) -> Out:
         """Runs an activity to its end. If it returns a fact, that is added to the result."""
         return self._value(await self._call(activity, order, interruptible=False))
 
-    async def wait(self, activity: Activity[In, Out], order: In, timeout: float = math.inf, idle: float = 0) -> Out:
+    async def wait[In: BaseModel, Out](
+        self, activity: Activity[In, Out], order: In, timeout: float = math.inf, idle: float = 0
+    ) -> Out:
         """As `do`, but a cancel or the deadline interrupts it. `idle` is how long the workflow will sleep next."""
         reply = await self._call(activity, order, interruptible=True, timeout=timeout, idle=idle)
         if reply.waiting_for is not None:
             raise TimedOut(reply.waiting_for)
         return self._value(reply)
 
-    async def poll(self, check: Activity[In, Out], order: In, timeout: float = math.inf) -> Out:
+    async def require[In: BaseModel, Out](
+        self, activity: Activity[In, Out], order: In, timeout: float, or_else: str, idle: float = 0
+    ) -> Out:
+        """As `wait`, but the deadline fails the operation. `or_else` is followed by the time, and by the reason."""
+        try:
+            return await self.wait(activity, order, timeout, idle)
+        except TimedOut as waiting:
+            raise Failed(f"{or_else} {span(timeout)}: {waiting}") from None
+
+    async def poll[In: BaseModel, Out](self, check: Activity[In, Out], order: In, timeout: float = math.inf) -> Out:
         """Runs a short check until it passes, with timers between. For waits that can last days."""
         began = workflow.now()
         while True:
@@ -127,12 +141,12 @@ class Steps:
         doing = f"{step}: {waiting_for}" if waiting_for else step
         workflow.set_current_details(f"**{self.operation.action} {self.operation.target}**: {doing}")
 
-    def _value(self, reply: Reply[Out]) -> Out:
+    def _value[Out](self, reply: Reply[Out]) -> Out:
         if isinstance(reply.value, Fact):
             reply.value.add_to(self.result)
         return reply.value  # type: ignore[return-value]
 
-    async def _call(
+    async def _call[In: BaseModel, Out](
         self, activity: Activity[In, Out], order: In, *, interruptible: bool, timeout: float = math.inf, idle: float = 0
     ) -> Reply[Out]:
         """Returns or raises only once the activity has ended, so that no cleanup can overlap with it."""
@@ -159,7 +173,7 @@ class Steps:
                 return reply
             least = LAST_LOOK
 
-    def _start(self, activity: Activity[In, Out], order: In) -> workflow.ActivityHandle[Reply[Out]]:
+    def _start[In: BaseModel, Out](self, activity: Activity[In, Out], order: In) -> workflow.ActivityHandle[Reply[Out]]:
         return workflow.start_activity(
             activity.name,
             args=[self.operation, order],
@@ -171,7 +185,7 @@ class Steps:
             cancellation_type=workflow.ActivityCancellationType.WAIT_CANCELLATION_COMPLETED,
         )
 
-    def _reply(self, ended: workflow.ActivityHandle[Reply[Out]]) -> Reply[Out] | None:
+    def _reply[Out](self, ended: workflow.ActivityHandle[Reply[Out]]) -> Reply[Out] | None:
         """None if its worker went silent, or if it was cancelled before it began."""
         if ended.cancelled():
             return None

@@ -6,7 +6,7 @@ import secrets
 import socket
 from collections.abc import AsyncIterator
 from datetime import UTC, datetime, timedelta
-from typing import TYPE_CHECKING, Generic, NamedTuple, Self, TypeVar, overload
+from typing import TYPE_CHECKING, NamedTuple, Self, overload
 from urllib.parse import quote
 
 from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
@@ -26,8 +26,6 @@ from changeover.objects import now
 if TYPE_CHECKING:
     from changeover.embedded.home import Home
 
-R = TypeVar("R", Result, FleetResult)
-Q = TypeVar("Q", bound=Request)
 _UNREADABLE = "cannot be read by this client; give `Changeover` one with the worker's data converter"
 
 
@@ -38,7 +36,7 @@ class Progress(NamedTuple):
     ok: bool = True
 
 
-class Handle(Generic[R]):
+class Handle[R: (Result, FleetResult)]:
     """A started operation. Dropping it stops nothing."""
 
     def __init__(
@@ -126,7 +124,7 @@ class Handle(Generic[R]):
     async def status_if_known(self) -> Status | None:
         try:
             return await self.status()
-        except (RPCError, WorkflowQueryFailedError):
+        except RPCError, WorkflowQueryFailedError:
             return None
 
 
@@ -239,7 +237,7 @@ class Changeover:
         workflow = self.temporal.get_workflow_handle(first.id, run_id=first.run_id)
         return Handle(self.temporal, workflow, Result, self.link(first.id))
 
-    def complete(self, request: Q) -> Q:
+    def complete[Q: Request](self, request: Q) -> Q:
         """Fills in what the caller's surroundings say: the namespace, the cluster and who asks."""
         known = {"by": f"{_login()}@{socket.gethostname()}"}
         if self.cluster:
@@ -250,7 +248,9 @@ class Changeover:
         page = f"{self.ui}/namespaces/{quote(self.temporal.namespace, safe='')}/workflows"
         return self.ui and (f"{page}/{quote(workflow_id, safe='')}" if workflow_id else page)
 
-    async def _start(self, request: Request, name: str, summary: str, model: type[R]) -> Handle[R]:
+    async def _start[R: (Result, FleetResult)](
+        self, request: Request, name: str, summary: str, model: type[R]
+    ) -> Handle[R]:
         name = f"{name}-{now():%Y%m%dT%H%M%S}-{secrets.token_hex(3)}"
         memo = request.memo() if isinstance(request, ObjectRequest) else None
         workflow = await self.temporal.start_workflow(
@@ -334,5 +334,5 @@ def _ui(temporal: Client) -> str | None:
 def _login() -> str:
     try:
         return getpass.getuser()
-    except (KeyError, OSError):  # a container's user often has no name
+    except KeyError, OSError:  # a container's user often has no name
         return f"uid {os.getuid()}"

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
 
 
 class Unsuccessful(Exception):
-    result: "Result | None" = None
+    result: Result | None = None
     """What the operation had seen by then, if it ran."""
 
 

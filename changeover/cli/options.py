@@ -98,13 +98,13 @@ class Invocation:
         chosen = self.given_namespace or (self.cluster.namespace if self.cluster else "default")
         return Request.parse({"namespace": chosen}).namespace
 
-    async def client(self) -> "Changeover":
+    async def client(self) -> Changeover:
         from changeover.api.client import Changeover
 
         return await Changeover.connect_to(self.cluster)
 
     @asynccontextmanager
-    async def kube(self, about: str = "") -> AsyncIterator["Kube"]:
+    async def kube(self, about: str = "") -> AsyncIterator[Kube]:
         from changeover.kube.client import ApiError, Kube
 
         try:

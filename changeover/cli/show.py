@@ -32,7 +32,7 @@ def tell(text: str, **style: object) -> None:
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
     cells = [list(map(str, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
 
 
 def notes(listed: Iterable[str]) -> None:
@@ -52,7 +52,7 @@ def canary_table(step: CanaryStep) -> str:
 class Ticker:
     """One line per step. On a terminal the current one is redrawn; in a log, what it waits for is added."""
 
-    def __init__(self, handle: "Handle[Result]") -> None:
+    def __init__(self, handle: Handle[Result]) -> None:
         self.handle, self.step, self.detail = handle, "Waiting for a worker", ""
         self.live, self.since, self.logged = sys.stderr.isatty(), time.monotonic(), 0.0
         self.table, self.lines_drawn = "", 1
@@ -93,7 +93,7 @@ class Ticker:
             self.lines_drawn = 1
 
 
-async def watch(handle: "Handle[Result]") -> Result:
+async def watch(handle: Handle[Result]) -> Result:
     ticker = Ticker(handle)
     tasks = [asyncio.create_task(part()) for part in (ticker.steps, ticker.details, ticker.draw)]
     try:
@@ -113,14 +113,14 @@ async def watch(handle: "Handle[Result]") -> Result:
             await asyncio.gather(*tasks, return_exceptions=True)
 
 
-def started(call: Invocation, handle: "Handle[Result] | Handle[FleetResult]", no_wait: bool) -> None:
+def started(call: Invocation, handle: Handle[Result] | Handle[FleetResult], no_wait: bool) -> None:
     if no_wait:
         call.answer({"workflow_id": handle.id, "link": handle.link}, handle.id)
     if handle.link or not no_wait:
         tell(handle.link or f"workflow {handle.id}", dim=True)
 
 
-async def follow(call: Invocation, handle: "Handle[Result]", no_wait: bool = False) -> int:
+async def follow(call: Invocation, handle: Handle[Result], no_wait: bool = False) -> int:
     started(call, handle, no_wait)
     if no_wait:
         return 0

@@ -52,7 +52,7 @@ class Home:
             home.path.mkdir(mode=0o700, parents=True, exist_ok=True)
         return home
 
-    def _inherit(self, shared: "Home") -> None:
+    def _inherit(self, shared: Home) -> None:
         """Takes over a stopped server, with its operations, from a release whose folders had only the first part."""
         with FileLock(shared.path.with_suffix(".lock")):
             if shared.path.exists() and not self.path.exists() and not programs.is_held(shared.alive):

@@ -7,7 +7,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, Generic, Literal, Self, TypeVar, get_type_hints
+from typing import Any, Literal, Self, get_type_hints
 
 from pydantic import BaseModel
 
@@ -28,9 +28,6 @@ log = logging.getLogger(__name__)
 PATIENCE = 60.0
 """Before the commit point, how long a fault may last before the operation gives up. After it, for ever."""
 
-In = TypeVar("In", bound=BaseModel)
-Out = TypeVar("Out")
-
 
 class NotYet(Exception):
     """Raised by a short check, with what it waits for. Its workflow sleeps on a timer, and then asks again."""
@@ -40,7 +37,7 @@ ERRORS = {error.__name__: error for error in (Refused, Failed, Superseded, LockL
 """Those that a workflow can tell apart, by their type in Temporal."""
 
 
-class Reply(Data, Generic[Out]):
+class Reply[Out](Data):
     """What Temporal stores of an activity that did not fail."""
 
     value: Out | None = None
@@ -54,7 +51,7 @@ class Reply(Data, Generic[Out]):
 
 
 @dataclass(frozen=True)
-class Activity(Generic[In, Out]):
+class Activity[In: BaseModel, Out]:
     function: Callable[[Context, In], Awaitable[Out]]
     summary: str
     """What the CLI and the history UI show."""
@@ -73,7 +70,7 @@ class Activity(Generic[In, Out]):
 ACTIVITIES: list[Activity[Any, Any]] = []
 
 
-def activity(
+def activity[In: BaseModel, Out](
     summary: str, *, needs_lock: bool = True
 ) -> Callable[[Callable[[Context, In], Awaitable[Out]]], Activity[In, Out]]:
     def register(function: Callable[[Context, In], Awaitable[Out]]) -> Activity[In, Out]:
@@ -84,7 +81,7 @@ def activity(
     return register
 
 
-async def perform(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
+async def perform[In: BaseModel, Out](activity: Activity[In, Out], ctx: Context, order: In) -> Out:
     """Runs an activity, again after each fault that may pass. Raises only Refused, Failed, NotYet and LockLost."""
     ctx.kube.admit(ctx.op.namespace)
     delay, failing_since, last_failure = 0.0, 0.0, -math.inf
@@ -110,7 +107,7 @@ async def perform(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
             await asyncio.sleep(3)
 
 
-async def despite_passing_faults(ctx: Context, work: Callable[[], Awaitable[Out]]) -> Out:
+async def despite_passing_faults[Out](ctx: Context, work: Callable[[], Awaitable[Out]]) -> Out:
     """Repeats a part of an activity, for one that would lose what it has seen if it began again."""
     delay = 0.0
     while True:
@@ -130,7 +127,7 @@ def _keeps_pods_alive(ctx: Context) -> bool:
     return bool(ctx.lock.holder.owed(DeletePods)) and not ctx.lock.holder.fact(PodsGone)
 
 
-async def _attempt(activity: Activity[In, Out], ctx: Context, order: In) -> Out:
+async def _attempt[In: BaseModel, Out](activity: Activity[In, Out], ctx: Context, order: In) -> Out:
     """Runs it once. Meanwhile this renews the lock, and leaves there what the activity waits for."""
     if not activity.needs_lock:
         return await activity.function(ctx, order)

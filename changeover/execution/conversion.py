@@ -1,6 +1,6 @@
 """Our models cross Temporal as plain JSON, so that they work under whichever data converter a team has."""
 
-from typing import Any, TypeVar
+from typing import Any
 
 from temporalio.converter import TransferTypeConverter, transfer_type_convertible
 from temporalio.exceptions import ApplicationError
@@ -9,10 +9,8 @@ from changeover.api.errors import Refused
 from changeover.api.requests import Model
 from changeover.api.results import Data
 
-M = TypeVar("M", bound=Model)
 
-
-def parse_request(model: type[M], value: Any) -> M:
+def parse_request[M: Model](model: type[M], value: Any) -> M:
     """Bad input ends the workflow at once. Any other kind of error would have Temporal retry it for ever."""
     try:
         return model.parse(value)

@@ -246,7 +246,8 @@ class Kube:
             listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
             self._groups |= {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
             self._versions |= {group["name"]: [v["groupVersion"] for v in group["versions"]] for group in listed}
-            self._kinds = {v: kinds for v, kinds in self._kinds.items() if v not in self._incomplete()}
+            for version in self._incomplete():
+                self._kinds.pop(version, None)
             self._discovered = time.monotonic()
         return self._groups
 

@@ -37,7 +37,7 @@ async def log_in(cluster: kubeconfig.Cluster) -> Login:
     from kubernetes.aio.client.rest import RESTClientObject
 
     settings = client.Configuration()
-    # Unlike kubectl, Python 3.13 rejects an authority that lacks key identifiers, as those of older clusters do.
+    # Unlike kubectl, Python rejects an authority that lacks key identifiers, as those of older clusters do.
     settings.disable_strict_ssl_verification = True
     try:
         if cluster.files:

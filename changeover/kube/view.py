@@ -84,7 +84,7 @@ class View:
             await asyncio.sleep(0.005 + sum(len(m.objects) for m in self._mirrors.values()) / 10_000)
         self._changed.clear()
 
-    async def until(self, check: "Check", say: Callable[[str], None], timeout: float, poll: float) -> str | None:
+    async def until(self, check: Check, say: Callable[[str], None], timeout: float, poll: float) -> str | None:
         """Returns None once the check passes, or its last complaint when the time is up."""
         clock = asyncio.get_running_loop().time
         deadline = clock() + timeout

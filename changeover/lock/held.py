@@ -4,7 +4,7 @@ from changeover.kube.client import ApiError, Kube
 from changeover.lock import lease, waiting
 from changeover.lock.cleanups import AnyCleanup, Cleanup
 from changeover.lock.facts import AnyFact
-from changeover.lock.record import RENEW, C, Holder, LockRecord, Operation, Phase, Wait
+from changeover.lock.record import RENEW, Holder, LockRecord, Operation, Phase, Wait
 from changeover.objects import Obj
 
 
@@ -31,28 +31,30 @@ class Lock:
             raise LockLost
         return record.holder
 
-    async def _renew(self, step: str, wait: Wait | None) -> Obj | None:
+    async def _renew(self, step: str, wait: Wait | None) -> tuple[Obj | None, Holder]:
+        holder = self.holder
+
         def renew(record: LockRecord) -> None:
-            claim, now, idle = self._ours(record).claim, self._kube.now(), self._op.claim.idle_seconds
+            nonlocal holder
+            holder = self._ours(record)
+            claim, now, idle = holder.claim, self._kube.now(), self._op.claim.idle_seconds
             due = not claim.renewed or now - claim.renewed > RENEW or idle > claim.idle_seconds + RENEW.seconds
             if over := bool(record.waiting and record.waiting.step != step):
                 record.waiting = None
             if (wait and waiting.note(record, wait, renewing=due)) or due or over:
                 claim.renewed, claim.idle_seconds = now, idle
 
-        return await lease.update(self._kube, lease.where(self._op.namespace, self._op.uid), renew)
+        return await lease.update(self._kube, lease.where(self._op.namespace, self._op.uid), renew), holder
 
     async def load(self, step: str, wait: Wait | None = None) -> None:
         """Raises LockLost, or reads `holder` afresh. It also renews the lock, if that is due."""
-        self._lease = await self._renew(step, wait)
-        if self._lease:
-            self.holder = self._ours(lease.record_on(self._lease))
+        self._lease, self.holder = await self._renew(step, wait)
 
     async def keep(self, wait: Wait) -> None:
         """Raises LockLost, or renews the lock if that is due, and leaves there what the holder waits for."""
         await self._renew(wait.step, wait)
 
-    def owe(self, cleanup: C) -> C:
+    def owe[C: AnyCleanup](self, cleanup: C) -> C:
         """The cleanup of this kind that is owed, with whatever progress it has noted. If none is, this one now is."""
         if owed := self.holder.owed(type(cleanup)):
             return owed
@@ -75,9 +77,12 @@ class Lock:
         if type(cleanup) in kinds:
             del self.holder.cleanups[: kinds.index(type(cleanup))]
 
+    def learn(self, *learned: AnyFact) -> None:
+        self.holder.facts = [*(fact for fact in self.holder.facts if type(fact) not in map(type, learned)), *learned]
+
     async def save(self, *learned: AnyFact) -> None:
+        self.learn(*learned)
         holder = self.holder
-        holder.facts = [*(fact for fact in holder.facts if type(fact) not in map(type, learned)), *learned]
         holder.result.note(*self.notes)
         holder.revision, holder.step = holder.revision + 1, self._op.step
 

@@ -30,7 +30,7 @@ def record_on(lease: Obj) -> LockRecord:
     if has_format_1(lease):
         try:
             return format_1.migrate(json.loads(annotation(lease, names.LOCK_RECORD)))
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise Refused(f"the {names.LOCK_RECORD} annotation on {name(lease)} is damaged") from None
     if not (record := LockRecord.read(lease, names.LOCK_RECORD)):
         raise Refused(f"lease/{name(lease)} has lost its {names.LOCK_RECORD} annotation; delete it")
@@ -53,12 +53,12 @@ def orphan(lease: Obj, holder: Holder) -> Orphan:
     return Orphan(id=claim.id, run_id=claim.run_id, **of)
 
 
-def _body(record: LockRecord) -> Obj:
+def _body(record: LockRecord, text: str) -> Obj:
     busy = bool(record.holder or record.queue)
     claim = record.holder.claim if record.holder else None
     metadata: Obj = {
         "labels": {names.LOCK_STATE: "busy" if busy else "free"},
-        "annotations": {names.LOCK_RECORD: record.text()},
+        "annotations": {names.LOCK_RECORD: text},
     }
     # While it is busy it must outlive its object, since it records what we must clean up. Otherwise it goes with it.
     metadata["ownerReferences"] = None if busy else [record.owner]
@@ -79,7 +79,7 @@ async def update(kube: Kube, lease: Query, change: Callable[[LockRecord], None],
         change(record)
         if holder != (record.holder and record.holder.claim.run_id):
             record.waiting = None
-        return None if record.text() == before else _body(record)
+        return None if (text := record.text()) == before else _body(record, text)
 
     return await kube.edit(lease, None, body, seen)
 
@@ -90,6 +90,6 @@ async def update_or_create(kube: Kube, target: Obj, change: Callable[[LockRecord
         return existing
     record = LockRecord(version=2, target=ref(target), owner=owner_reference(target))
     change(record)
-    body = _body(record)
+    body = _body(record, record.text())
     body["metadata"] |= {"name": lease.name, "namespace": lease.namespace}
     return await kube.create({"kind": "Lease", **body})

@@ -5,7 +5,7 @@ Its times are by the API server's clock, unless they say otherwise.
 
 from datetime import datetime, timedelta
 from enum import StrEnum
-from typing import Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self
 
 from changeover.api.errors import Refused
 from changeover.api.requests import Model
@@ -17,9 +17,6 @@ from changeover.records import ObjectRef, Stored
 
 EXPIRY = timedelta(seconds=60)
 RENEW = timedelta(seconds=15)
-
-C = TypeVar("C", bound=AnyCleanup)
-F = TypeVar("F", bound=Fact)
 
 
 class Phase(StrEnum):
@@ -126,10 +123,10 @@ class Holder(Data):
     revision: int = 0
     """How often it has been saved."""
 
-    def owed(self, kind: type[C]) -> C | None:
+    def owed[C: AnyCleanup](self, kind: type[C]) -> C | None:
         return next((cleanup for cleanup in self.cleanups if isinstance(cleanup, kind)), None)
 
-    def fact(self, kind: type[F]) -> F | None:
+    def fact[F: Fact](self, kind: type[F]) -> F | None:
         return next((fact for fact in self.facts if isinstance(fact, kind)), None)
 
 

@@ -27,7 +27,7 @@ from changeover.plans.guard import guarded
 from changeover.ray.dashboard import Ray
 
 
-async def remove_our_marks(kube: Kube, where: Query, pinned: str) -> Obj | None:
+async def remove_our_marks(kube: Kube, where: Query, pinned: str, seen: Obj | None = None) -> Obj | None:
     """Takes our finalizer and label off, and returns what is left. A live cluster keeps the guard's finalizer."""
 
     def change(obj: Obj) -> Obj | None:
@@ -38,7 +38,7 @@ async def remove_our_marks(kube: Kube, where: Query, pinned: str) -> Obj | None:
         origin = {ray.ORIGIN: controller(obj)["name"]} if controller(obj).get("kind") == "RayService" else {}
         return {"metadata": {"finalizers": rest, "labels": {names.HOLD: None, **origin}}}
 
-    return await kube.edit(where, pinned, change)
+    return await kube.edit(where, pinned, change, seen)
 
 
 async def set_guard(kube: Kube, cluster: Obj, wanted: bool) -> None:

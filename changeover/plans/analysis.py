@@ -35,7 +35,7 @@ class Counts(Data):
     latencies: dict[int, int] = {}
     """For those that succeeded, the time to the first byte. Bucket N holds the times from 2^(N/4) ms."""
 
-    def plus(self, other: Self, sign: int = 1) -> "Counts":
+    def plus(self, other: Self, sign: int = 1) -> Counts:
         latencies = Counter(self.latencies)
         latencies.update({bucket: sign * number for bucket, number in other.latencies.items()})
         numbers = {key: getattr(self, key) + sign * getattr(other, key) for key in ("requests", "errors", "rejected")}

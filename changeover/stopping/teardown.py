@@ -48,8 +48,8 @@ def left_over(ctx: Context, listed: list[Obj]) -> str | None:
     return f"waiting for {count(len(listed), 'pod')} to go: {why}" if listed else None
 
 
-async def delete_with_pods(ctx: Context, held: list[ObjectRef], selectors: list[str]) -> None:
-    """Deletes these owners and then their pods, and returns when no pod is left. Our finalizer stays on."""
+async def delete_with_pods(ctx: Context, held: list[ObjectRef], selectors: list[str]) -> list[Obj]:
+    """Deletes these owners and then their pods. When no pod is left it returns the owners, with our finalizer on."""
     owners = [obj for obj in await asyncio.gather(*(add_finalizer(ctx, owner) for owner in held)) if obj]
     await in_batches(ctx.kube.delete(query(obj), uid(obj)) for obj in owners if not deleting(obj))
     deleted: set[str] = set()
@@ -61,6 +61,7 @@ async def delete_with_pods(ctx: Context, held: list[ObjectRef], selectors: list[
         return left_over(ctx, listed)
 
     await ctx.until(gone)
+    return owners
 
 
 async def await_owners_gone(ctx: Context, owners: list[Obj]) -> None:

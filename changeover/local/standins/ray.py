@@ -38,7 +38,7 @@ def _order(entrypoint: str) -> Obj:
 class Cluster:
     """One head pod's Ray."""
 
-    def __init__(self, network: "Network", head: Obj) -> None:
+    def __init__(self, network: Network, head: Obj) -> None:
         self.network, self.head = network, head
         self.key = (namespace(head), label(head, ORIGIN) or label(head, CLUSTER))
         self.jobs: dict[str, Job] = {}

@@ -81,7 +81,7 @@ class Drain:
         named = [a for a in ray.util.list_named_actors(all_namespaces=True) if "SERVE_PROXY_ACTOR" in a["name"]]
         proxies = [ray.get_actor(actor["name"], actor["namespace"]) for actor in named]
         answers = ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5)
-        return {proxy._actor_id.hex(): answer for proxy, answer in zip(proxies, answers)}  # noqa: B905 (Python 3.9)
+        return {proxy._actor_id.hex(): answer for proxy, answer in zip(proxies, answers)}
 
     def traffic(self) -> dict[str, Any] | None:
         """None if it is not known."""
