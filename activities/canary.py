@@ -91,11 +91,11 @@ async def shift_traffic(ctx: Context, order: ShiftTraffic) -> Window | None:
     new_at_start, old_at_start = await comparison.read()
     ctx.lock.owe(GoBack(roll=roll, new=new_cluster)).traffic_split = True
     await ctx.lock.save()
-    chosen = _endpoints(new)[:joining] + [pod for pod in old if pod not in _endpoints(old)[staying:]]
+    left_out = {uid(pod) for pod in (*_endpoints(old)[staying:], *new)} - set(map(uid, _endpoints(new)[:joining]))
+    chosen = [pod for pod in (*new, *old) if uid(pod) not in left_out]
     old_cluster = next(cluster for cluster in s.parts if uid(cluster) == roll.old.uid)
-    await traffic_split.split(ctx.kube, s.target, old_cluster, chosen, [pod for pod in s.pods if pod not in chosen])
-    for version in (comparison.old, comparison.new):
-        await (await version.agent()).tell("rebalance")
+    await traffic_split.split(ctx.kube, s.target, old_cluster, chosen, [pod for pod in s.pods if uid(pod) in left_out])
+    await comparison.rebalance()
     step = f"at {100 * joining / (joining + staying):.0f}%"
     return Window(name=step, new_pods=joining, old_pods=staying, new_at_start=new_at_start, old_at_start=old_at_start)
 

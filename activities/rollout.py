@@ -1,5 +1,8 @@
 """A rollout up to the switch: the change, the checks behind the gate, and the opening."""
 
+import math
+import time
+
 from changeover.api.errors import Failed, Refused
 from changeover.api.requests import AnyRequest
 from changeover.api.results import Data
@@ -13,14 +16,18 @@ from changeover.lock import rejection
 from changeover.lock.cleanups import ChangeSpec, GoBack, KeepOldSpec
 from changeover.lock.facts import GateOpened
 from changeover.objects import Obj, Query
+from changeover.planner import stepping
 from changeover.planner.planning import wanted_spec
 from changeover.plans import serve
-from changeover.records import ObjectRef, Roll
+from changeover.records import Limits, ObjectRef, Roll
 from changeover.serving import drain
 from changeover.serving.candidate import Candidate, remove_gate
 from changeover.serving.probes import Prober
 from changeover.serving.specs import Specs, await_observed, has_spec
 from changeover.stopping import teardown
+
+ROOM_SECONDS = 3.0
+"""After --capacity-wait, how often to see whether steps would help."""
 
 
 class SaveSpecs(Data):
@@ -35,7 +42,7 @@ async def save_specs(ctx: Context, order: SaveSpecs) -> None:
         raise Refused("someone changed its spec while the plan was made; ask again")
     request = await secrets.unstage(ctx.kube, order.request)
     after = await wanted_spec(ctx.kube, service, request, ctx.op.claim.started)
-    await Specs(service["spec"], after).save(ctx, service)
+    await Specs(service["spec"], after, in_steps=bool(order.roll.limits)).save(ctx, service)
 
 
 @activity("Keep KubeRay from deleting the old cluster, and change the spec")
@@ -92,26 +99,51 @@ class Release(Data):
     """How many ready endpoints it must have."""
     has_traffic: bool = False
     """KubeRay switched to it before the guard's gate was shut."""
+    limits: Limits | None = None
+    """Set if it is to go in steps. Its cluster then exists, and is not ready."""
 
 
 @activity("Wait until the new cluster is ready, warm and probed")
 async def await_ready(ctx: Context, release: Release) -> Release:
-    candidate, prober = await Candidate.load(ctx, release.roll, release.cluster), await Prober.load(ctx, release.roll)
+    """Or until it is plain that there is room only for a rollout in steps."""
+    roll, limits = release.roll, release.roll.limits
+    candidate, prober = await Candidate.load(ctx, roll, release.cluster), await Prober.load(ctx, roll)
+    no_steps, asked_at = "", -math.inf
 
     async def passed(view: View) -> str | None:
-        return await candidate.behind_gate(view) or await prober.check(candidate.serving)
+        nonlocal limits, no_steps, asked_at
+        if roll.limits:
+            return await candidate.behind_gate(view, warm=False)
+        waiting = await candidate.behind_gate(view) or await prober.check(candidate.serving)
+        is_late = roll.capacity_wait is not None and ctx.left(roll.capacity_wait) <= 0
+        if waiting and is_late and time.monotonic() - asked_at > ROOM_SECONDS:
+            limits, no_steps, asked_at = *await _room_for_steps(candidate, view), time.monotonic()
+        return "; ".join(filter(None, [no_steps, waiting])) if waiting and not limits else None
 
     await ctx.until(passed, poll=0.25)  # the guard's gate is a race with KubeRay's next pass, 2 s after its first
     assert candidate.cluster
     switched = rayservice.active(await ctx.target()) == candidate.cluster.name
-    return Release(roll=release.roll, cluster=candidate.cluster, endpoints=candidate.endpoints, has_traffic=switched)
+    return Release(
+        roll=roll, cluster=candidate.cluster, endpoints=candidate.endpoints, has_traffic=switched, limits=limits
+    )
+
+
+async def _room_for_steps(candidate: Candidate, view: View) -> tuple[Limits | None, str]:
+    """The limits, or why steps cannot help. Neither if the new cluster lacks no node."""
+    s, specs = await candidate.look(view), candidate.specs
+    if not (candidate.cluster and specs and has_spec(s.target, specs.gated)):
+        return None, ""
+    try:
+        return await stepping.with_room_found(candidate.ctx.kube, s, specs.after, candidate.cluster.name), ""
+    except (Refused, ApiError) as why:
+        return None, str(why)
 
 
 @activity("Wait for `changeover promote`")
 async def check_gate(ctx: Context, release: Release) -> None:
     """Fails if the rollout is no longer the one that we began, and otherwise keeps the new cluster warm."""
     async with View(ctx.kube) as view:
-        await (await Candidate.load(ctx, release.roll, release.cluster)).behind_gate(view)
+        await (await Candidate.load(ctx, release.roll, release.cluster)).behind_gate(view, warm=not release.limits)
 
 
 class Rejection(Data):

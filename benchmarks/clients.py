@@ -51,6 +51,27 @@ async def clients(address: Callable[[], str], pauses: list[tuple[float, bool]]) 
 
 
 @asynccontextmanager
+async def streams(address: str, seconds: int, answers: Counter[str]) -> AsyncIterator[None]:
+    """Two clients, each of which begins a stream when its last has ended."""
+    stop = asyncio.Event()
+
+    async def client(delay: float) -> None:
+        await asyncio.sleep(delay)
+        async with aiohttp.ClientSession() as session:
+            for _ in range(LONGEST // seconds):
+                answers[await ask(session, address, seconds)] += 1
+                if stop.is_set():
+                    return
+
+    tasks = [asyncio.create_task(client(delay)) for delay in (0, seconds / 2)]
+    try:
+        yield
+    finally:
+        stop.set()
+        await asyncio.gather(*tasks)
+
+
+@asynccontextmanager
 async def lagging(backends: Callable[[], Awaitable[list[str]]], lag: float) -> AsyncIterator[Callable[[], str]]:
     """Chooses a pod as an ingress would that learns of endpoints `lag` seconds late."""
     seen = [(float("-inf"), await backends())]

@@ -12,6 +12,7 @@ OTHER_RESOURCES = {
     "ConfigMap": ("v1", "configmaps"),
     "Event": ("v1", "events"),
     "Namespace": ("v1", "namespaces"),
+    "Node": ("v1", "nodes"),
     "Pod": ("v1", "pods"),
     "Secret": ("v1", "secrets"),
     "Service": ("v1", "services"),

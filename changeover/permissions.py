@@ -19,7 +19,7 @@ _SHARED = (
     Right(
         "",
         "pods",
-        ("list", "watch", "patch", "delete"),
+        (*WATCH, "patch", "delete"),
         "Give pods a deadline in case every worker dies, delete them with a short grace, and label a canary's.",
     ),
     Right("", "pods/log", ("get",), "See a job log its checkpoint, tell how a pod ended, and keep its last lines."),

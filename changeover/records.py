@@ -114,6 +114,60 @@ class Stop(Data):
     """When the time to save ends, by the API server's clock."""
 
 
+class Limits(Data):
+    """What a rollout in steps may use. Both clusters' workers count together."""
+
+    most: dict[str, int]
+    """By worker group. A group may go over this only when nothing else can move."""
+    most_in_all: int
+    unavailable: int = 0
+    """How many workers the service may be short."""
+
+
+class Size(Data):
+    """A cluster's."""
+
+    workers: dict[str, int]
+    """By group."""
+    replicas: dict[str, int] = {}
+    """By "application/deployment"."""
+
+
+class Removal(Data):
+    """Workers that are leaving one cluster, to make room for the other."""
+
+    cluster: ObjectRef
+    pods: list[ObjectRef]
+    nodes: list[str] = []
+    """Ray's ids for those whose proxies are to be drained."""
+    leaves: Size
+    """What the cluster then has."""
+    ends_traffic: bool = False
+    """What is left of the cluster cannot serve, or must not."""
+    left_at: datetime | None = None
+    """When the pods lost their traffic."""
+    drained: bool = False
+
+
+class Stepping(Data):
+    """How far a rollout in steps has come. The rest is read from the two clusters."""
+
+    limits: Limits
+    new: ObjectRef
+    old_size: Size
+    new_size: Size
+    """Its replicas are known once the new cluster has imported its applications."""
+    densest: dict[str, int] = {}
+    """For each old deployment, the most replicas that one worker had."""
+    old_counts: dict[str, Obj]
+    """The fields that set the size of each old worker group, as they were."""
+    removal: Removal | None = None
+    out_of_traffic: str | None = None
+    """A cluster that must get none."""
+    handed_back: bool = False
+    """Going back has returned the capacity."""
+
+
 class Roll(Data):
     """A change to a RayService. The specs themselves are in a Secret."""
 
@@ -132,6 +186,10 @@ class Roll(Data):
     pending: ObjectRef | None = None
     """The cluster that KubeRay has begun already, for someone else's change."""
     promote_timeout: float = 3600
+    limits: Limits | None = None
+    """If it is to go in steps from the start."""
+    capacity_wait: float | None = None
+    """After how long it goes on in steps, if the new cluster lacks nodes. None if it never may."""
     held_back: str | None = None
     """Why the guard rejects the change unseen."""
     staged: str | None = None

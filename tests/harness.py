@@ -9,7 +9,7 @@ import sys
 import tempfile
 import time
 from contextlib import asynccontextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,12 +22,12 @@ from changeover.kube import kubeconfig
 from changeover.kube import secrets as stored
 from changeover.kube.client import ApiError, Call, Kube
 from changeover.kube.snapshot import find, snapshot, target_query
-from changeover.local import load
+from changeover.local import gpus, load
 from changeover.local.samples import Samples
 from changeover.local.standins import DOWN
 from changeover.lock import lease
 from changeover.lock.record import EXPIRY
-from changeover.objects import Query, deleting, finalizers, label, query, ref, uid
+from changeover.objects import Query, deleting, finalizers, label, name, query, ref, uid
 from changeover.ray.dashboard import Ray
 from tests import worker
 
@@ -158,6 +158,11 @@ class Env:
             await self.kube.create(self.samples.runtime())
         small = {"workers": 0} if kind.startswith("ray") else {}
         return await self.add(getattr(self.samples, kind)(**small | options))
+
+    async def limit_gpus(self, number):
+        """From now on the samples ask for a kind of GPU that only this test uses, of which the cluster has so many."""
+        self.samples = replace(self.samples, gpu=f"{self.ns}.example.com/gpu")
+        await gpus.set_gpus(self.kube, name((await self.kube.list(Query("Node")))[0]), self.samples.gpu, number)
 
     async def add_queue(self, gpus):
         resources = [
@@ -309,7 +314,7 @@ class Env:
     async def holds(self):
         """Everything of ours that keeps someone else's object from moving."""
         found = [f"lock of {obj['spec'].get('holderIdentity')}" for obj in await self.all("Lease", lease.BUSY)]
-        for obj in (*await self.all("RayCluster"), *await self.all("Job")):
+        for obj in (*await self.all("RayCluster"), *await self.all("Job"), *await self.all("Pod", names.HOLD)):
             hidden = label(obj, "ray.io/originated-from-crd") and not label(obj, ray.ORIGIN)
             if names.HOLD in finalizers(obj) or label(obj, names.HOLD) or hidden:
                 found.append(ref(obj))
@@ -346,7 +351,9 @@ async def _write_kubeconfigs(kube, servers, namespace, folder):
         ("Role", f"/namespaces/{namespace}", permissions.NAMESPACED),
         ("ClusterRole", "", permissions.CLUSTER_WIDE),
     ):
-        rules = [{"apiGroups": [group], "resources": [name], "verbs": verbs} for (group, name), verbs in table.items()]
+        rules = [
+            {"apiGroups": [group], "resources": [plural], "verbs": verbs} for (group, plural), verbs in table.items()
+        ]
         await post(f"{RBAC}{scope}/{kind.lower()}s", {"metadata": {"name": namespace}, "rules": rules})
         role = {"apiGroup": "rbac.authorization.k8s.io", "kind": kind, "name": namespace}
         await post(
@@ -370,6 +377,8 @@ async def _clean_up(env):
     kube = env.kube
     for pod in await env.all("Pod") if env.real else []:
         await kube.delete(query(pod), uid(pod), gracePeriodSeconds=1)
+    for pod in await env.all("Pod", names.HOLD):
+        await kube.edit(query(pod), uid(pod), lambda _: {"metadata": {"finalizers": None}})
     for kind in ("RayJob", "RayService", "TrainJob", "JobSet", "RayCluster", "Job"):
         for obj in await env.all(kind):
             await kube.delete(query(obj), uid(obj))
@@ -392,11 +401,11 @@ async def environment(servers):
         Samples(namespace, options.image, not options.no_token_auth),
         kubeconfig.require(files=servers.kubeconfig),
     )
-    with tempfile.TemporaryDirectory() as name:
+    with tempfile.TemporaryDirectory() as temporary:
         async with Kube(cluster) as kube:
             await kube.create({"kind": "Namespace", "metadata": {"name": namespace}})
             await kube.create(samples.programs())
-            await _write_kubeconfigs(kube, servers, namespace, folder := Path(name))
+            await _write_kubeconfigs(kube, servers, namespace, folder := Path(temporary))
             queue = names.TASK_QUEUE if options.deployed else namespace
             env = Env(
                 servers,

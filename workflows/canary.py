@@ -6,7 +6,7 @@ from changeover.workflows.operation import OperationWorkflow
 from changeover.workflows.steps import TimedOut, check_interval, seconds_since
 
 with workflow.unsafe.imports_passed_through():
-    from changeover.activities import canary
+    from changeover.activities import canary, rollout
     from changeover.activities.rollout import Release
     from changeover.api.errors import Failed, Superseded
     from changeover.api.results import CanaryStep, Data
@@ -28,6 +28,16 @@ class RollingWorkflow(OperationWorkflow):
     def promote(self, *_: object) -> None:
         self.promoted = self.woken = True
 
+    async def wait_for_promotion(self, release: Release, timeout: float) -> None:
+        began = workflow.now()
+        while not self.promoted:
+            interval = check_interval(seconds_since(began))
+            await self.wait(rollout.check_gate, release, idle=interval)
+            if (left := timeout - seconds_since(began)) <= 0 and not self.promoted:
+                raise Failed(f"nobody promoted it within {span(timeout)}")
+            await self.sleep(min(interval, left), f"paused: `changeover promote` or `abort` within {span(round(left))}")
+        self.promoted = False  # it says nothing of a canary that has yet to run
+
 
 async def run_canary(op: RollingWorkflow, release: Release) -> None:
     """Raises Failed, with the new version out of traffic, if it is plainly worse."""
@@ -38,10 +48,14 @@ async def run_canary(op: RollingWorkflow, release: Release) -> None:
         if not window:
             op.result.note("there was no canary, since one of the two clusters had no pod that could take traffic")
             return
-        step = await judge(op, release, window)
-        if step.verdict == "failed":
-            await op.do(canary.take_out_of_traffic, Data())
-        await conclude(op, step)
+        await judge_step(op, release, window)
+
+
+async def judge_step(op: RollingWorkflow, release: Release, window: Window) -> None:
+    step = await judge(op, release, window)
+    if step.verdict == "failed":
+        await op.do(canary.take_out_of_traffic, Data())
+    await conclude(op, step)
 
 
 async def start_counting(op: RollingWorkflow, release: Release) -> bool:

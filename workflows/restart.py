@@ -2,9 +2,9 @@
 
 from temporalio import workflow
 
-from changeover.workflows.canary import RollingWorkflow, run_canary
+from changeover.workflows.canary import RollingWorkflow
 from changeover.workflows.resume import start_run, wait_until_running
-from changeover.workflows.rollout import change_spec, replace_cluster, wait_until_ready
+from changeover.workflows.rollout import bring_up, change_spec, replace_cluster
 from changeover.workflows.suspend import get_ready_to_stop, stop_run
 
 with workflow.unsafe.imports_passed_through():
@@ -19,8 +19,7 @@ class Restart(RollingWorkflow):
         async with self.locked(request) as plan:
             if plan.roll:
                 release = await change_spec(self, plan.roll, request)
-                release = await wait_until_ready(self, release)
-                await run_canary(self, release)
+                release = await bring_up(self, release)
                 await replace_cluster(self, release)
             if plan.stop:
                 await get_ready_to_stop(self, plan.stop, request)

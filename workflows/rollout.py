@@ -6,13 +6,13 @@ Until the commit point, a failure or a cancel goes back: `change_spec` leaves th
 from temporalio import workflow
 
 from changeover.workflows.canary import RollingWorkflow, conclude, judge, run_canary, start_counting
-from changeover.workflows.steps import TimedOut, check_interval, seconds_since
+from changeover.workflows.stepped import move_in_steps
+from changeover.workflows.steps import TimedOut, seconds_since
 
 with workflow.unsafe.imports_passed_through():
     from changeover.activities import canary, retire, rollout, suspend
     from changeover.activities.rollout import Release
     from changeover.api import requests
-    from changeover.api.errors import Failed
     from changeover.api.results import Drained, Result
     from changeover.lock.cleanups import ChangeSpec, DeletePods, KeepOldSpec, StopAgent
     from changeover.lock.facts import DrainEnded, TrafficMoved
@@ -30,25 +30,11 @@ class Rollout(RollingWorkflow):
         async with self.locked(request) as plan:
             if plan.roll and plan.roll.effect == "new cluster":
                 release = await change_spec(self, plan.roll, request)
-                release = await wait_until_ready(self, release)
-                if request.pause:
-                    await self.wait_for_promotion(release, request.pause_timeout)
-                    release = await wait_until_ready(self, release)
-                await run_canary(self, release)
+                release = await bring_up(self, release, request.pause_timeout if request.pause else None)
                 await replace_cluster(self, release, bake_seconds=request.bake)
             elif plan.roll:
                 await change_in_place(self, plan.roll, request)
         return self.result
-
-    async def wait_for_promotion(self, release: Release, timeout: float) -> None:
-        began = workflow.now()
-        while not self.promoted:
-            interval = check_interval(seconds_since(began))
-            await self.wait(rollout.check_gate, release, idle=interval)
-            if (left := timeout - seconds_since(began)) <= 0 and not self.promoted:
-                raise Failed(f"nobody promoted it within {span(timeout)}")
-            await self.sleep(min(interval, left), f"paused: `changeover promote` or `abort` within {span(round(left))}")
-        self.promoted = False  # it says nothing of a canary that has yet to run
 
 
 async def change_spec(op: RollingWorkflow, roll: Roll, request: requests.ObjectRequest) -> Release:
@@ -57,6 +43,18 @@ async def change_spec(op: RollingWorkflow, roll: Roll, request: requests.ObjectR
         op.commit()
     await op.do(rollout.change_spec, ChangeSpec(roll=roll))
     return Release(roll=roll)
+
+
+async def bring_up(op: RollingWorkflow, release: Release, pause_timeout: float | None = None) -> Release:
+    """Starts the new version and has it judged: as a whole second cluster if there is room, and otherwise in steps."""
+    release = await wait_until_ready(op, release)
+    if pause_timeout is not None and not release.limits:
+        await op.wait_for_promotion(release, pause_timeout)
+        release, pause_timeout = await wait_until_ready(op, release), None
+    if release.limits:
+        return await move_in_steps(op, release, pause_timeout)
+    await run_canary(op, release)
+    return release
 
 
 async def wait_until_ready(op: RollingWorkflow, release: Release) -> Release:

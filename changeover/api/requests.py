@@ -101,6 +101,13 @@ def _steps(value: Any) -> tuple[int, ...]:
     return tuple(steps)
 
 
+def _workers(value: Any) -> str:
+    """As "2" or "25%"."""
+    if found := re.fullmatch(r"(\d{1,5})|(\d{1,2}|100) ?%", str(value).strip(), re.ASCII):
+        return str(int(found[1])) if found[1] else f"{int(found[2])}%"
+    raise ValueError(f"{str(value)[:40]!r} is neither a number of workers nor a percentage, such as 1 or 25%")
+
+
 def _signal(text: str) -> str:
     """Accepts what Slurm's --signal does: USR1, SIGUSR1 and 10 are the same."""
     word = text.strip().upper().removeprefix("SIG")
@@ -228,6 +235,27 @@ class StartOptions(Model):
     """How long to wait for new pods to run."""
 
 
+class StepOptions(Model):
+    """For replacing a RayService's cluster where there is no room for two."""
+
+    max_surge: Annotated[str, PlainValidator(_workers)] | None = None
+    """Move a RayService in steps, with at most this many extra workers, such as 1 or 25%. With 0 it needs none."""
+    max_unavailable: Annotated[str, PlainValidator(_workers)] | None = None
+    """Move it in steps, with at most this many workers short.  [default: 0, or 1 with --max-surge 0]"""
+    capacity_wait: Seconds = 300.0
+    """With neither of those: go on in steps if part of the new cluster still has no node after this long."""
+
+    @property
+    def asks_for_steps(self) -> bool:
+        return self.max_surge is not None or self.max_unavailable is not None
+
+    @model_validator(mode="after")
+    def _can_move(self) -> Self:
+        if self.max_unavailable in ("0", "0%") and self.max_surge in (None, "0", "0%"):
+            raise ValueError("with --max-unavailable 0 no worker could move; give a --max-surge of at least 1")
+        return self
+
+
 class Suspend(ObjectRequest, StopOptions):
     action = "suspend"
 
@@ -246,7 +274,7 @@ class Resume(ObjectRequest, StartOptions):
     action = "resume"
 
 
-class Restart(Suspend, StartOptions):
+class Restart(Suspend, StartOptions, StepOptions):
     action = "restart"
 
     revive: StrictBool = True
@@ -299,7 +327,7 @@ class Checks(Model):
         return 600.0 if self.drain_timeout is None else self.drain_timeout
 
 
-class Rollout(ObjectRequest, Checks):
+class Rollout(ObjectRequest, StepOptions, Checks):
     action = "rollout"
 
     image: Annotated[str, Field(pattern=r"^[a-zA-Z0-9][a-zA-Z0-9_.:/@-]*$", max_length=500)] | None = None
@@ -330,7 +358,11 @@ class Guard(ObjectRequest, GuardOptions):
     action = "guard"
 
 
-class Fleet(Request, StopOptions, StartOptions):
+MEMBER_OPTIONS = {*StopOptions.model_fields, *StartOptions.model_fields, *StepOptions.model_fields}
+"""The fields that a fleet passes on to each of its objects."""
+
+
+class Fleet(Request, StopOptions, StartOptions, StepOptions):
     action = "fleet"
 
     operation: Literal["suspend", "resume", "restart"]
@@ -360,11 +392,12 @@ class Fleet(Request, StopOptions, StartOptions):
     def member(self, target: str, namespace: str, uid: str) -> ObjectRequest:
         """The request for one of the fleet's objects."""
         model = REQUESTS[self.operation]
-        options = StopOptions.model_fields | StartOptions.model_fields
-        given = self.model_dump(include={*options, "by"}, exclude_defaults=True)
+        given = self.model_dump(include={*MEMBER_OPTIONS, "by"}, exclude_defaults=True)
         if stray := given.keys() - model.model_fields.keys():
             raise ValueError(f"{', '.join(sorted(stray))} does not apply to {self.operation}")
         given |= {"revive": False} if model is Restart else {}
+        if not target.startswith("rayservice/"):
+            given = {field: value for field, value in given.items() if field not in StepOptions.model_fields}
         return model.parse({"target": target, "namespace": namespace, "uid": uid, **given})
 
 

@@ -117,6 +117,9 @@ class Rolled(Data):
     verdict: Verdict | None = None
     """What the new version's requests showed: the worst of its steps' verdicts."""
     steps: list[CanaryStep] = []
+    """The last twenty."""
+    removed_workers: int | None = None
+    """For a rollout in steps, how many old workers were removed before the switch, to make room."""
 
 
 class Result(Data):
@@ -151,9 +154,10 @@ class Result(Data):
         """One sentence on what happened."""
         parts = []
         if rolled := self.rolled:
+            in_steps = " in steps" if rolled.removed_workers else ""
             parts.append(
                 {
-                    "new cluster": f"traffic moved from {rolled.old_cluster} to {rolled.new_cluster}",
+                    "new cluster": f"traffic moved from {rolled.old_cluster} to {rolled.new_cluster}{in_steps}",
                     "in place": f"{rolled.old_cluster} was changed in place",
                     "nothing": "the spec was changed, and no pod was",
                 }[rolled.effect]

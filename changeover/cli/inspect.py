@@ -35,7 +35,8 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
 
 def _report(s: Snapshot, record: LockRecord | None, now: datetime) -> Obj:
     state: str = kind_of(s.target["kind"]).state(s)
-    waiting = some(pods.why_not_ready(pod) for pod in s.pods if state == "starting" and not pods.ready(pod))
+    late = (pod for pod in s.pods if pods.has_no_room(pod) or (state == "starting" and not pods.ready(pod)))
+    waiting = some(map(pods.why_not_ready, late))
     if state == "suspended" and s.pods:
         state = "suspending"
     elif state == "suspended" and s.workload and not paused(s):

@@ -5,12 +5,19 @@ from typing import Any
 import click
 
 from changeover.api.errors import Refused
-from changeover.api.requests import Fleet, ObjectRequest, Restart, Resume, StartOptions, StopOptions, Suspend
+from changeover.api.requests import (
+    MEMBER_OPTIONS,
+    Fleet,
+    ObjectRequest,
+    Restart,
+    Resume,
+    Suspend,
+)
 from changeover.cli import show
 from changeover.cli.options import DRY_RUN, NO_WAIT, Invocation, command, flags, given, target
 from changeover.objects import now
 
-_FLEET_ONLY = [f for f in Fleet.model_fields if f not in {**StopOptions.model_fields, **StartOptions.model_fields}]
+_FLEET_ONLY = [f for f in Fleet.model_fields if f not in MEMBER_OPTIONS]
 
 
 async def submit(call: Invocation, request: ObjectRequest, *, dry_run: bool, no_wait: bool) -> int:

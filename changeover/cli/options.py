@@ -58,7 +58,7 @@ def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.P
             settings = {"multiple": True, "callback": lambda _ctx, _option, given: ",".join(given) if given else None}
         elif get_origin(field.annotation) is list:
             settings = {"multiple": True}
-        elif name.endswith(("timeout", "bake", "loss", "time")):
+        elif name.endswith(("timeout", "bake", "loss", "time", "wait")):
             settings["metavar"], default = "DURATION", default and span(default).replace(" min", "m")
         elif field.annotation is int or any(int in get_args(part) for part in get_args(field.annotation)):
             settings["type"] = int

@@ -7,7 +7,7 @@ import click
 from changeover.api import schedules
 from changeover.api.client import Changeover, connect_configured, task_queue
 from changeover.api.errors import Refused
-from changeover.api.requests import Fleet, Request
+from changeover.api.requests import Fleet, Request, StepOptions
 from changeover.api.schedules import Schedule
 from changeover.cli import show
 from changeover.cli.options import Invocation, command, flags, given
@@ -28,7 +28,7 @@ async def _client(call: Invocation) -> Changeover:
 @command(
     _NAME,
     click.Argument(["kinds"], required=False, metavar="[KIND,...]"),
-    *flags(Schedule, Fleet, without=["name"]),
+    *flags(Schedule, Fleet, without=["name", *StepOptions.model_fields]),
 )
 async def create(call: Invocation, kinds: str | None, **values: Any) -> None:
     """Create a schedule for the objects that a selector matches when it fires."""

@@ -42,9 +42,14 @@ def unscheduled(pod: Obj) -> bool:
     return not dig(pod, "spec", "nodeName")
 
 
+def has_no_room(pod: Obj) -> bool:
+    """Whether the scheduler has tried to find it a node, and found none."""
+    return unscheduled(pod) and condition(pod, "PodScheduled").get("status") == "False"
+
+
 def stuck(pod: Obj) -> bool:
     """Whether it waits for something that may never come: a node, or an image."""
-    return condition(pod, "PodScheduled").get("status") == "False" or "BackOff" in waiting_reason(pod)
+    return has_no_room(pod) or "BackOff" in waiting_reason(pod)
 
 
 def containers(spec: Obj) -> list[Obj]:

@@ -1,5 +1,6 @@
 """What the three Ray kinds share: the RayCluster and its pods."""
 
+import math
 import re
 from abc import abstractmethod
 from collections.abc import Iterable
@@ -12,6 +13,8 @@ from changeover.objects import Obj, annotation, deleting, dig, label, name, uid
 CLUSTER = "ray.io/cluster"
 ORIGIN = "ray.io/originated-from-cr-name"
 SERVE = "ray.io/serve"
+GROUP = "ray.io/group"
+COUNTS = ("replicas", "minReplicas", "maxReplicas", "scaleStrategy")
 VERSION = "ray.io/kuberay-version"
 
 
@@ -46,7 +49,28 @@ def port(pod: Obj, port_name: str, default: int) -> int:
 
 def groups(spec: Obj) -> dict[str, Obj]:
     """The head and worker groups of a cluster's spec, by their pods' ray.io/group label."""
-    return {"headgroup": spec["headGroupSpec"]} | {g["groupName"]: g for g in spec.get("workerGroupSpecs") or []}
+    return {"headgroup": spec["headGroupSpec"]} | worker_groups(spec)
+
+
+def worker_groups(spec: Obj) -> dict[str, Obj]:
+    return {group["groupName"]: group for group in spec.get("workerGroupSpecs") or []}
+
+
+def group_size(group: Obj) -> int:
+    """The replicas that KubeRay wants in a worker group."""
+    replicas = max(min(group.get("replicas", 0), group.get("maxReplicas", math.inf)), group.get("minReplicas", 0))
+    return 0 if group.get("suspend") else int(replicas)
+
+
+def with_counts(spec: Obj, counts: dict[str, Obj]) -> Obj:
+    """A cluster's spec, with these fields set in these worker groups. None removes a field."""
+    groups = [group | counts.get(name, {}) for name, group in worker_groups(spec).items()]
+    return spec | {"workerGroupSpecs": [{k: v for k, v in group.items() if v is not None} for group in groups]}
+
+
+def counts(spec: Obj) -> dict[str, Obj]:
+    """The fields that set each worker group's size, which KubeRay leaves out when it compares specs."""
+    return {name: {field: group.get(field) for field in COUNTS} for name, group in worker_groups(spec).items()}
 
 
 def gpus(spec: Obj) -> int:

@@ -11,6 +11,8 @@ from changeover.kube.client import Kube, in_batches
 from changeover.kube.view import Reader
 from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, query, uid
 
+_IDENTIFIER = "ray.io/identifier"
+
 
 async def services(reader: Reader, target: Obj) -> list[Obj]:
     """The RayService's own head and serve Services."""
@@ -22,31 +24,58 @@ async def serve_service(reader: Reader, target: Obj) -> Obj | None:
     return next((each for each in await services(reader, target) if dig(each, "spec", "selector", ray.SERVE)), None)
 
 
-async def split(kube: Kube, target: Obj, old: Obj, chosen: list[Obj], others: list[Obj]) -> None:
-    """Does nothing to the Service if KubeRay has switched already."""
-    await _label_templates(kube, old, uid(target))  # so that a pod which is replaced gets traffic with no help
+def takes_traffic(service: Obj, pod: Obj) -> bool:
+    """Whether the serve Service selects it, by our label or by its cluster."""
+    key = names.TRAFFIC if dig(service, "spec", "selector", names.TRAFFIC) else ray.CLUSTER
+    return bool(label(pod, key) == dig(service, "spec", "selector", key))
+
+
+async def split(
+    kube: Kube, target: Obj, active: Obj, chosen: list[Obj], others: list[Obj], *, replacements: bool = True
+) -> None:
+    """Does nothing to the Service if KubeRay has switched away from the `active` cluster already.
+
+    With `replacements`, a pod that KubeRay makes for that cluster gets traffic with no help.
+    """
+    await _label_templates(kube, active, uid(target) if replacements else None)
     await _label_pods(kube, chosen, uid(target))
+    await _label_pods(kube, others, None)
 
     def select_label(service: Obj) -> Obj | None:
-        if dig(service, "spec", "selector", ray.CLUSTER) != name(old):
+        if dig(service, "spec", "selector", ray.CLUSTER) != name(active):
             return None
         return {"spec": {"selector": {ray.CLUSTER: None, names.TRAFFIC: uid(target)}}}
 
     if service := await serve_service(kube, target):
         await kube.edit(query(service), uid(service), select_label, service)
-    await _label_pods(kube, others, None)
+
+
+async def select_head(kube: Kube, target: Obj, cluster: str) -> None:
+    """The head Service cannot be split. Its clients must not be left with a cluster that cannot serve."""
+    for service in await services(kube, target):
+        if not dig(service, "spec", "selector", ray.SERVE):
+            await _select_cluster(kube, service, cluster)
 
 
 async def select_active_cluster(kube: Kube, target: Obj) -> None:
-    """Puts the selector back as KubeRay had it. This one write takes every other pod out of traffic."""
+    """Puts the selectors back as KubeRay had them. One write takes every other pod out of traffic."""
+    listed = await services(kube, target) if rayservice.active(target) else []
+    if any(dig(service, "spec", "selector", names.TRAFFIC) for service in listed):
+        # The head Service is first, since only the other one's selector shows that either was changed.
+        for service in sorted(listed, key=lambda each: ray.SERVE in each["spec"]["selector"]):
+            await _select_cluster(kube, service, rayservice.active(target))
 
-    def select_cluster(service: Obj) -> Obj | None:
-        if not dig(service, "spec", "selector", names.TRAFFIC):
+
+async def _select_cluster(kube: Kube, service: Obj, cluster: str) -> None:
+    def change(obj: Obj) -> Obj | None:
+        if dig(obj, "spec", "selector", ray.CLUSTER) == cluster:
             return None
-        return {"spec": {"selector": {ray.CLUSTER: rayservice.active(target), names.TRAFFIC: None}}}
+        selector = {ray.CLUSTER: cluster, names.TRAFFIC: None}
+        if _IDENTIFIER in obj["spec"]["selector"]:
+            selector[_IDENTIFIER] = f"{cluster}-head"
+        return {"spec": {"selector": selector}}
 
-    if rayservice.active(target) and (service := await serve_service(kube, target)):
-        await kube.edit(query(service), uid(service), select_cluster, service)
+    await kube.edit(query(service), uid(service), change, service)
 
 
 async def end(kube: Kube, target: Obj) -> None:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 from collections.abc import Callable
 from contextlib import AsyncExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import click
@@ -17,14 +18,16 @@ from changeover.kinds import Snapshot, jobset, kind_of, ray
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.kube.snapshot import find, snapshot
-from changeover.local import load
+from changeover.local import gpus, load
 from changeover.local.samples import Samples
 from changeover.local.stack import WHAT_IS_REAL, Stack, local_stack
+from changeover.local.standins.scheduler import DEFAULT_NODE
 from changeover.objects import Obj, Query, deleting
 from changeover.ray.dashboard import Ray
 from changeover.words import count
 
 COMMAND = (sys.executable, "-m", "changeover")
+SCARCE_GPU = "example.com/gpu"
 
 
 def say(text: str) -> None:
@@ -34,7 +37,8 @@ def say(text: str) -> None:
 async def add_samples(kube: Kube) -> None:
     samples = Samples(image="example/ray:1")
     objects = (samples.rayjob(workers=2, SAVE_SECONDS="3"), samples.rayservice(), samples.runtime(), samples.trainjob())
-    for obj in objects:
+    await gpus.set_gpus(kube, DEFAULT_NODE, SCARCE_GPU, 3)
+    for obj in (*objects, replace(samples, gpu=SCARCE_GPU).gpu_service("model")):
         await kube.create(obj)
 
 
@@ -92,6 +96,15 @@ class Demo:
         if answers["lost"]:
             raise Failed("that is a broken promise")
 
+    async def rollout_in_steps(self) -> None:
+        say("\nIt needs no room for a second cluster. This service has two GPU workers, and there are three GPUs.")
+        await self.running("rayservice/model")
+        async with load.load(self.kube, "default", "model") as answers:
+            await self.run("rollout", "rayservice/model", "--image", "example/ray:2", "--max-surge", "1")
+        say(f"{count(answers.total(), 'request')} were made, and {answers['lost']} were lost.")
+        if answers["lost"]:
+            raise Failed("that is a broken promise")
+
     async def trainjob(self) -> None:
         say("\n3. A resumed TrainJob runs its own images. We edit its runtime, which leaves Trainer unable to act.")
         await self.running("trainjob/tune")
@@ -119,5 +132,6 @@ async def demo() -> None:
         await add_samples(kube)
         await show.suspend()
         await show.rollout()
+        await show.rollout_in_steps()
         await show.trainjob()
     say("\nTo try it yourself: changeover local up")

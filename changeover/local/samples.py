@@ -8,7 +8,7 @@ import yaml
 from changeover.kinds import kueue
 from changeover.objects import Obj
 
-GPU = {"limits": {"nvidia.com/gpu": 1}}
+ONE_GPU_EACH = {"ray_actor_options": {"num_cpus": 0, "num_gpus": 1}}
 
 
 @dataclass(frozen=True)
@@ -16,6 +16,11 @@ class Samples:
     namespace: str = "default"
     image: str = "rayproject/ray:2.61.0"
     token_auth: bool = True
+    gpu: str = "nvidia.com/gpu"
+    """A test that must fill the cluster uses a resource of its own."""
+
+    def _one_gpu(self) -> Obj:
+        return {"limits": {self.gpu: 1}}
 
     def _object(self, kind: str, name: str, spec: Obj, queue: str | None = None) -> Obj:
         labels = {kueue.QUEUE: queue} if queue else {}
@@ -50,7 +55,10 @@ class Samples:
             }
 
         size = {"groupName": "gpu", "replicas": workers, "minReplicas": 0, "maxReplicas": workers}
-        spec = {"headGroupSpec": group({} if workers else GPU), "workerGroupSpecs": [size | group(GPU)][:workers]}
+        spec = {
+            "headGroupSpec": group({} if workers else self._one_gpu()),
+            "workerGroupSpecs": [size | group(self._one_gpu())][:workers],
+        }
         return spec | ({"rayVersion": "2.61.0", "authOptions": {"mode": "token"}} if self.token_auth else {})
 
     def raycluster(self, name: str = "lab", workers: int = 1, queue: str | None = None, **env: str) -> Obj:
@@ -71,12 +79,18 @@ class Samples:
         cluster = self.cluster_spec(name, workers, False, **{"VERSION": "v1"} | env)
         return self._object("RayService", name, {"serveConfigV2": config, "rayClusterConfig": cluster})
 
+    def gpu_service(self, name: str = "echo", workers: int = 2, **env: str) -> Obj:
+        """With a replica on each worker's GPU, and none on the head."""
+        service = self.rayservice(name, workers, **env)
+        service["spec"]["serveConfigV2"] = serve_config({"num_replicas": workers, **ONE_GPU_EACH})
+        return service
+
     def _replicated_jobs(self, env: dict[str, str], **job_spec: int) -> Obj:
         on_signal = "sleep $SAVE_SECONDS; echo ${LAST_WORDS:-stopping}; exit ${EXIT_STATUS:-0}"
         train = "echo training; while sleep ${SAVE_EVERY:-infinity} & wait; do echo checkpoint saved; done"
         command = ["bash", "-c", f"trap '{on_signal}' TERM; {train}"]
         variables = [{"name": key, "value": value} for key, value in ({"SAVE_SECONDS": "0.2"} | env).items()]
-        node = {"name": "node", "image": self.image, "command": command, "resources": GPU}
+        node = {"name": "node", "image": self.image, "command": command, "resources": self._one_gpu()}
         pod = {
             "initContainers": [{"name": "setup", "image": self.image, "command": ["true"]}],
             "containers": [node | {"env": variables}],

@@ -9,7 +9,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from changeover.records import ObjectRef, Roll, Start, Stop, Tagged
+from changeover.records import ObjectRef, Roll, Start, Stepping, Stop, Tagged
 
 
 class Cleanup(Tagged):
@@ -35,6 +35,8 @@ class GoBack(Cleanup):
     gate_opened: bool = False
     traffic_split: bool = False
     """The new cluster has, or may have, a share of the traffic."""
+    stepping: Stepping | None = None
+    """For a rollout in steps, whose old cluster must first get its workers back."""
     rejected_version: str | None = None
     """If the guard has rejected the new cluster, the fingerprint that the service then had."""
     unforeseen: bool = False

@@ -109,6 +109,23 @@ class Judged(Fact):
         result.rolled.verdict = max((step.verdict for step in self.steps), key=get_args(Verdict).index)
 
 
+class WorkersRemoved(Fact):
+    """So far, in a rollout in steps."""
+
+    kind: Literal["workers removed"] = "workers removed"
+    workers: int = 0
+    cut: str | None = None
+    """What was still open when a drain last reached its deadline."""
+    cutting_accepted: bool = False
+
+    def add_to(self, result: Result) -> None:
+        assert result.rolled
+        result.rolled.removed_workers = self.workers
+        if self.cut:
+            result.note(f"a worker's drain reached its deadline, and cut {self.cut}")
+            result.outcome = result.outcome if self.cutting_accepted else "forced"
+
+
 class TrafficMoved(Fact):
     kind: Literal["traffic moved"] = "traffic moved"
     at: datetime
@@ -130,6 +147,15 @@ class WentBack(Fact):
 
 
 AnyFact = Annotated[
-    Checkpointed | Committed | DrainEnded | PodsGone | Unsuspended | Judged | GateOpened | TrafficMoved | WentBack,
+    Checkpointed
+    | Committed
+    | DrainEnded
+    | PodsGone
+    | Unsuspended
+    | Judged
+    | GateOpened
+    | WorkersRemoved
+    | TrafficMoved
+    | WentBack,
     Field(discriminator="kind"),
 ]

@@ -39,11 +39,15 @@ async def end_if_due(kube: Kube, cluster: Obj, *, regardless: bool = False) -> b
         return True
     if stands(cluster, service) and not regardless:
         return False
-
-    def forget(fresh: Obj) -> Obj | None:
-        """KubeRay gets no further than a pending cluster with no head, and would make a deleted one again."""
-        return {"status": {"pendingServiceStatus": None}} if rayservice.pending(fresh) == name(cluster) else None
-
-    await kube.edit(where, uid(service), forget, service)
+    await forget_pending(kube, service, name(cluster))
     await kube.delete(query(cluster), uid(cluster))
     return True
+
+
+async def forget_pending(kube: Kube, service: Obj, cluster: str) -> None:
+    """KubeRay gets no further than a pending cluster with no head, and would make a deleted one again."""
+
+    def forget(fresh: Obj) -> Obj | None:
+        return {"status": {"pendingServiceStatus": None}} if rayservice.pending(fresh) == cluster else None
+
+    await kube.edit(query(service), uid(service), forget)

@@ -17,6 +17,7 @@ from changeover.objects import (
     deleting,
     finalizers,
     label,
+    merge_patch,
     namespace,
     query,
     ref,
@@ -110,7 +111,7 @@ class _Sweeper:
         return self.only in (None, target) and not await _working(self.kube, namespace(obj), target)
 
     async def finalizers(self) -> None:
-        for obj in (*await self._list("RayCluster", names.HOLD), *await self._list("Job", names.HOLD)):
+        for obj in [obj for kind in ("RayCluster", "Job", "Pod") for obj in await self._list(kind, names.HOLD)]:
             with isolated(self.report, namespace(obj), ref(obj)):
                 if await self._is_unattended(obj, label(obj, names.HOLD)):
                     await remove_our_marks(self.kube, query(obj), uid(obj))
@@ -150,8 +151,8 @@ class _Sweeper:
 
 async def ungate(kube: Kube, service: Obj) -> None:
     def change(obj: Obj) -> Obj | None:
-        config = serve.without_gate(obj["spec"]).get("serveConfigV2")
-        return None if config == obj["spec"].get("serveConfigV2") else {"spec": {"serveConfigV2": config}}
+        patch = merge_patch(obj["spec"], serve.without_gate(obj["spec"]))
+        return {"spec": patch} if patch else None
 
     await kube.edit(query(service), uid(service), change)
 

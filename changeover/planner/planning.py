@@ -6,12 +6,13 @@ from datetime import datetime, timedelta
 
 from changeover import manifests
 from changeover.api.errors import Refused
-from changeover.api.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, Suspend
+from changeover.api.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, StepOptions, Suspend
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Call, Kube
 from changeover.kube.snapshot import snapshot
 from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, uid
+from changeover.planner import stepping
 from changeover.plans import rollout, spelling
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
@@ -50,11 +51,15 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
     if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
         old = rollout.serving_cluster(s)
         after = await wanted_spec(kube, target, request, when)
-        plan = rollout.plan_rollout(s, as_rollout(request), after, await _exposure(kube, s))
+        plan = rollout.plan_rollout(s, wanted := as_rollout(request), after, await _exposure(kube, s))
         if plan.roll and not plan.roll.final:
             await _check_references(kube, target, after)
             await _check_reach(kube, s, name(old), "so nothing could be judged or drained", plan.roll.checks.probe)
+        if plan.roll and plan.roll.effect == "new cluster" and wanted.asks_for_steps:
+            rollout.go_in_steps(plan, *await stepping.as_asked(kube, s, after, wanted), wanted)
         return plan, s
+    if isinstance(request, Restart) and request.asks_for_steps:
+        raise Refused("--max-surge and --max-unavailable apply only to a RayService")
     if isinstance(request, Resume):
         return plan_resume(s, request), s
     assert isinstance(request, Suspend)
@@ -73,7 +78,8 @@ def as_rollout(request: ObjectRequest) -> Rollout:
         raise Refused("--checkpoint-command and --adopt-runtime do not apply to a RayService")
     drain = request.checkpoint_timeout if request.checkpoint else 0
     timeouts = {"ready_timeout": request.ready_timeout} | ({} if drain is None else {"drain_timeout": drain})
-    return Rollout.parse({"target": request.target, "namespace": request.namespace, **timeouts})
+    steps = request.model_dump(include=set(StepOptions.model_fields))
+    return Rollout.parse({"target": request.target, "namespace": request.namespace, **timeouts, **steps})
 
 
 async def wanted_spec(kube: Kube, service: Obj, request: ObjectRequest, when: datetime) -> Obj:

@@ -5,12 +5,14 @@ import uuid
 from contextlib import suppress
 from datetime import datetime
 
-from changeover.api.requests import ObjectRequest
+from changeover.api.errors import Refused
+from changeover.api.requests import ObjectRequest, StepOptions
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import pod_logs, secrets
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import Obj
-from changeover.planner.planning import make_plan
+from changeover.planner import stepping
+from changeover.planner.planning import make_plan, wanted_spec
 from changeover.planner.rehearsal import Denied, rehearse
 from changeover.plans import containers, suspend
 from changeover.plans import work as plans
@@ -18,6 +20,7 @@ from changeover.plans.work import Work
 from changeover.ray.dashboard import Ray
 from changeover.ray.survey import POLL_SECONDS, Survey
 from changeover.records import Plan, Stop
+from changeover.words import count, span
 
 LISTEN_SECONDS = 3.0
 
@@ -31,6 +34,9 @@ async def preview(kube: Kube, target: Obj, request: ObjectRequest, when: datetim
         if not (denied.lacks_a_right and _has_own_worker()):
             raise
         plan.notes.append(f"the worker acts with its own rights, which were not tried. With yours, {denied}")
+    if plan.roll and plan.roll.capacity_wait is not None:
+        after = await wanted_spec(kube, target, request, when)
+        plan.notes.append(await _on_a_full_cluster(kube, s, after, plan.roll.capacity_wait))
     if not plan.stop or plan.stop.notice not in ("jobs", "pods"):
         return plan, []
     if plan.stop.notice == "pods":
@@ -48,6 +54,17 @@ async def preview(kube: Kube, target: Obj, request: ObjectRequest, when: datetim
     if not has_command and not all(work.ready for work in found.values()):
         plan.steps.insert(0, suspend.wait_step(plan.stop.timeout))
     return plan, [f"job {job}: {plans.describe(work, plan.stop.timeout)}" for job, work in found.items()]
+
+
+async def _on_a_full_cluster(kube: Kube, s: Snapshot, after: Obj, wait: float) -> str:
+    try:
+        _, expected = await stepping.as_asked(kube, s, after, StepOptions(max_surge="1"))
+    except (Refused, ApiError) as error:
+        return f"it needs room for more than one extra worker; with only one, {error}"
+    return (
+        f"if part of the new cluster has no node after {span(wait)}, it goes on in steps: with one spare worker, on "
+        f"{count(expected.most_gpus, 'GPU')} at most; --max-surge 1 --dry-run lists them"
+    )
 
 
 def _has_own_worker() -> bool:

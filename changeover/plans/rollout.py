@@ -11,19 +11,20 @@ from changeover.api.errors import Refused
 from changeover.api.requests import Checks, Rollout
 from changeover.kinds import Snapshot, is_suspended, kind_of, pods, ray, rayservice
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
-from changeover.plans import serve, spelling
+from changeover.plans import serve, spelling, stepping
 from changeover.plans.checks import check_git, check_target
-from changeover.records import ObjectRef, Plan, Roll
+from changeover.records import Limits, ObjectRef, Plan, Roll
 from changeover.words import count, span
 
 KUBE_PROXY = 5.0
 KUBERAY_DELAY = 60.0
 _RESTARTED = "kubectl.kubernetes.io/restartedAt"
+_SWITCH = "switch, and see the endpoints move"
+_TOGETHER = "the old version and the new one serve together during the canary; --no-canary avoids that"
 _REFERENCES = {
     **dict.fromkeys(("configMap", "configMapRef", "configMapKeyRef"), "ConfigMap"),
     **dict.fromkeys(("secret", "secretRef", "secretKeyRef"), "Secret"),
 }
-_SCALE = ("replicas", "minReplicas", "maxReplicas", "scaleStrategy")
 
 
 def serving_cluster(s: Snapshot) -> Obj:
@@ -49,6 +50,9 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
             "the change where it was made"
         )
     request.check_consistent()
+    if request.asks_for_steps and (request.steps or not request.canary):
+        flag = "--steps, since the traffic follows the workers" if request.steps else "--no-canary, which never steps"
+        raise Refused(f"--max-surge and --max-unavailable cannot go with {flag}")
     if spelling.same(after, before):
         return Plan(idle="it already has this spec")
     if is_suspended(s.target | {"spec": after}):
@@ -75,9 +79,10 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
         raise Refused(f"both clusters would share the Redis storage namespace {shared.pop()}; change or remove it")
     if (claim := _gcs_claim(after)) and claim == _gcs_claim(before):
         raise Refused(f"both heads would write to the GCS storage on the volume claim {claim[0]}; name another")
+    roll.capacity_wait = request.capacity_wait if checks.canary and not request.asks_for_steps else None
     plan = new_cluster_plan(s, roll, after, exposure)
     if request.pause:
-        plan.steps.insert(-3 - checks.canary, f"wait up to {span(request.pause_timeout)} for `changeover promote`")
+        plan.steps.insert(-3 - checks.canary, _pause_step(request))
     if request.bake:
         plan.steps.insert(-2, f"keep {name(old)} warm for {span(request.bake)}")
     return plan
@@ -93,14 +98,31 @@ def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) 
         "wait until its replicas are warm and their pods ready",
         *([f"probe {roll.checks.probe.partition('?')[0]} on each"] if roll.checks.probe else []),
         *[_canary_step(roll.checks)] * roll.checks.canary,
-        "switch, and see the endpoints move",
+        _SWITCH,
         f"drain {roll.old.name} for up to {span(roll.checks.drain_seconds)}",
         f"commit: tear {roll.old.name} down",
     ]
     notes = [f"the old cluster is kept at least {span(roll.linger)} after the switch, since {why}"] if why else []
     if roll.checks.canary:
-        notes.append("the old version and the new one serve together during the canary; --no-canary avoids that")
+        notes.append(_TOGETHER)
     return Plan(roll=roll, steps=steps, notes=notes)
+
+
+def go_in_steps(plan: Plan, limits: Limits, expected: stepping.Forecast, request: Rollout) -> None:
+    """Puts the steps in place of the start of a whole cluster and its canary."""
+    assert plan.roll
+    plan.roll.limits = limits
+    moves, ending = list(expected.steps), plan.steps[plan.steps.index(_SWITCH) :]
+    if request.pause:
+        moves.insert(int(moves[0].startswith("add")), _pause_step(request))
+    plan.steps = ["start the new cluster's head behind a gate", *moves, *ending]
+    plan.notes = [*(note for note in plan.notes if note != _TOGETHER), *stepping.notes(expected)]
+    if expected.least_capacity:
+        plan.notes.append("the old version and the new one serve together until the last step")
+
+
+def _pause_step(request: Rollout) -> str:
+    return f"wait up to {span(request.pause_timeout)} for `changeover promote`"
 
 
 def _canary_step(checks: Checks) -> str:
@@ -147,7 +169,7 @@ def _hashed(config: Obj, cluster: Obj) -> Obj:
     hashed: Obj = {"workerGroupSpecs": []} | spelling.canonical({"rayClusterConfig": config})["rayClusterConfig"]
     ignored = ("tolerations", "schedulingGates") if ray.kuberay_at_least(cluster, (1, 5, 2)) else ()
     for group in ray.groups(hashed).values():
-        for part, fields in ((group, _SCALE), (dig(group, "template", "spec", default={}), ignored)):
+        for part, fields in ((group, ray.COUNTS), (dig(group, "template", "spec", default={}), ignored)):
             for field in fields:
                 part.pop(field, None)
     return {field: value for field, value in hashed.items() if field not in ("upgradeStrategy", "suspend")}

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from changeover import manifests, names
 from changeover.api.errors import Refused
+from changeover.kinds import ray
 from changeover.objects import Obj, dig
 
 Key = tuple[str, str]
@@ -13,6 +14,7 @@ Key = tuple[str, str]
 # An application that can never run. While it is listed KubeRay does not switch, and the others start as usual.
 GATE = {"name": names.GATE, "import_path": "changeover_holds_the_switch:gate", "route_prefix": None}
 _WITHHELD = f'["{names.GATE}", '
+_NO_WORKERS = {"replicas": 0, "minReplicas": 0}
 
 
 def config(spec: Obj) -> Obj:
@@ -31,12 +33,17 @@ def with_gate(spec: Obj) -> Obj:
     return spec | {"serveConfigV2": json.dumps(gated(config(spec)), indent=1, ensure_ascii=False)}
 
 
-def withheld(spec: Obj) -> str:
-    """The Serve config inside a list, where KubeRay cannot read it, and so sends it to no cluster.
+def withheld(before: Obj, after: Obj, *, without_workers: bool) -> Obj:
+    """The new spec, with the old Serve config inside a list, where KubeRay cannot read it and so sends it nowhere.
 
     A cluster that is serving keeps its applications. A new one gets none, and KubeRay never switches to such a one.
+    If that is to start with no workers, the list also keeps the counts, so that `without_gate` can put them back.
     """
-    return _WITHHELD + json.dumps(spec.get("serveConfigV2", "")) + "]"
+    cluster, kept = after["rayClusterConfig"], [names.GATE, before.get("serveConfigV2", "")]
+    if without_workers:
+        kept.append(counts := ray.counts(cluster))
+        cluster = ray.with_counts(cluster, dict.fromkeys(counts, _NO_WORKERS))
+    return after | {"rayClusterConfig": cluster, "serveConfigV2": json.dumps(kept)}
 
 
 def without_gate(spec: Obj) -> Obj:
@@ -45,10 +52,17 @@ def without_gate(spec: Obj) -> Obj:
         return spec
     if text.startswith(_WITHHELD):
         with suppress(ValueError):
-            return spec | {"serveConfigV2": json.loads(text)[1]}
+            _, text, *counts = json.loads(text)
+            return (_with_workers_again(spec, counts[0]) if counts else spec) | {"serveConfigV2": text}
     found = config(spec)
     found["applications"] = [app for app in found["applications"] if app.get("name") != names.GATE]
     return spec | {"serveConfigV2": json.dumps(found, indent=1, ensure_ascii=False)}
+
+
+def _with_workers_again(spec: Obj, counts: dict[str, Obj]) -> Obj:
+    groups = ray.worker_groups(spec["rayClusterConfig"])
+    untouched = {name: counts[name] for name in counts if name in groups and not ray.group_size(groups[name])}
+    return spec | {"rayClusterConfig": ray.with_counts(spec["rayClusterConfig"], untouched)}
 
 
 def applications(status: Obj) -> dict[str, Obj]:
@@ -132,18 +146,48 @@ def warmed(serve_config: Obj, status: Obj, targets: dict[Key, int]) -> Obj:
     that is there gets a higher minimum, and a deployment that is autoscaled in its code gets a fixed size instead.
     """
     result = copy.deepcopy(serve_config)
-    apps = {app.get("name", "default"): app for app in result["applications"]}
     raised = {key: max(wanted, least(status, key)) for key, wanted in targets.items()}
-    for (app, name), wanted in (_pinned(status) | raised).items():
-        listed = apps[app].setdefault("deployments", [])
-        if not any(override.get("name") == name for override in listed):
-            listed.append({"name": name})
-        override = next(override for override in listed if override.get("name") == name)
-        if isinstance(override.get("autoscaling_config"), dict):
-            override["autoscaling_config"] |= {"min_replicas": wanted, "initial_replicas": None}
-        else:
-            override |= {"num_replicas": wanted, "autoscaling_config": None}
+    for key, wanted in (_pinned(status) | raised).items():
+        _set_size(_override(result, key), wanted, "min_replicas")
     return result
+
+
+def resized(serve_config: Obj, status: Obj, sizes: dict[str, int], drain_seconds: float | None = None) -> Obj:
+    """The configuration with deployments at fixed sizes, by their titles. No replica restarts for it.
+
+    With `drain_seconds`, a replica that is stopped has that long to finish its requests.
+    """
+    result, apps = copy.deepcopy(serve_config), {app.get("name", "default") for app in serve_config["applications"]}
+    for key, deployment in deployments(status).items():
+        if key[0] in apps and title(key) in sizes:
+            _set_size(override := _override(result, key), sizes[title(key)], "min_replicas", "max_replicas")
+            if drain_seconds is not None:
+                override["graceful_shutdown_timeout_s"] = max(drain_seconds, shutdown_seconds(deployment))
+    return result
+
+
+def title(key: Key) -> str:
+    return "/".join(key)
+
+
+def shutdown_seconds(deployment: Obj) -> float:
+    return float(deployment["deployment_config"].get("graceful_shutdown_timeout_s", 0))
+
+
+def _override(serve_config: Obj, key: Key) -> Obj:
+    """The deployment's entry, which is added if there is none."""
+    app = next(app for app in serve_config["applications"] if app.get("name", "default") == key[0])
+    listed: list[Obj] = app.setdefault("deployments", [])
+    if not any(override.get("name") == key[1] for override in listed):
+        listed.append({"name": key[1]})
+    return next(override for override in listed if override.get("name") == key[1])
+
+
+def _set_size(override: Obj, size: int, *bounds: str) -> None:
+    if isinstance(override.get("autoscaling_config"), dict):
+        override["autoscaling_config"] |= dict.fromkeys(bounds, size) | {"initial_replicas": None}
+    else:
+        override |= {"num_replicas": size, "autoscaling_config": None}
 
 
 def proxy_options(spec: Obj) -> Obj:

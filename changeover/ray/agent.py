@@ -22,7 +22,7 @@ _REPORT = "changeover: "
 # Each task's name in its jobs' ids, and its modules, each after those that it imports.
 _TASKS = {
     "Checkpoint": ("notice", ("actors", "processes", "storage", "tune", "driver", "train", "checkpoint")),
-    "Drain": ("drain", ("traffic", "drain")),
+    "Drain": ("drain", ("traffic", "replicas", "drain")),
 }
 
 
@@ -65,8 +65,9 @@ class Agent:
         # An uploaded package is the one message that the dashboard lets us send to a running job.
         await self.ray.put_package(f"{self._name}.zip", json.dumps(order).encode())
 
-    async def tell(self, word: str) -> None:
-        await self.ray.put_package(f"{self._name}-{word}.zip", b"{}")
+    async def tell(self, word: str, **details: object) -> None:
+        """It replaces the last message with the same word."""
+        await self.ray.put_package(f"{self._name}-{word}.zip", json.dumps(details).encode())
 
     async def exists(self) -> bool:
         return bool(await self.ray.job(self._name))

@@ -111,6 +111,13 @@ class Ray:
     async def serve(self) -> Obj:
         return dict((await self._send(Call("GET", "/api/serve/applications/"))).json())
 
+    async def listed(self, resource: str, state: str) -> list[Obj]:
+        """From Ray's state API, such as the actors that are ALIVE."""
+        only = {"filter_keys": "state", "filter_predicates": "=", "filter_values": state}
+        params = only | {"limit": "10000", "detail": str(resource == "placement_groups")}
+        reply = await self._send(Call("GET", f"/api/v0/{resource}", params=params))
+        return list(reply.json()["data"]["result"]["result"])
+
     async def deploy(self, config: Obj) -> None:
         await self._send(Call("PUT", "/api/serve/applications/", config, timeout=60))
 

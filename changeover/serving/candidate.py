@@ -1,6 +1,7 @@
 """Judges the cluster that is to take the traffic, by its pods and by what Ray Serve says."""
 
 import time
+from contextlib import suppress
 from typing import Self
 
 from changeover import names
@@ -42,7 +43,7 @@ class Candidate:
         self.endpoints = 1
         self._naming_seconds = min(NAMING_SECONDS, self.roll.ready_timeout / 2)
         self._ray: Ray | None = None
-        self._reached = self._deployed = float("-inf")
+        self._reached = self._deployed = self._old_checked = float("-inf")
 
     @classmethod
     async def load(cls, ctx: Context, roll: Roll, cluster: ObjectRef | None = None) -> Self:
@@ -63,9 +64,24 @@ class Candidate:
             raise Superseded(f"KubeRay has given {self.cluster.name} up")
         if condition(s.target, "Ready").get("reason") == "ValidationFailed":
             raise Failed(f"KubeRay rejects the spec: {redact(condition(s.target, 'Ready')['message'], s.target)}")
+        if self.specs and self.cluster and self.cluster.name == rayservice.pending(s.target):
+            await self._keep_old_cluster_serving(s, self.specs, self.cluster)
         return s
 
-    async def behind_gate(self, view: View) -> str | None:
+    async def _keep_old_cluster_serving(self, s: Snapshot, specs: Specs, new: ObjectRef) -> None:
+        """A head that is replaced has no applications, and KubeRay sends them only to the pending cluster."""
+        head, began = ray.head(s.pods, self.roll.old.name), next((c for c in s.parts if name(c) == new.name), None)
+        if not (head and began and pods.ready(head)) or time.monotonic() - self._old_checked < RESEND_SECONDS:
+            return
+        is_new = head["metadata"]["creationTimestamp"] >= began["metadata"]["creationTimestamp"]
+        if is_new or any(status["restartCount"] for status in pods.statuses(head)):
+            self._old_checked = time.monotonic()
+            with suppress(ApiError):
+                if not (await (old := await Ray.connect(self.ctx.kube, head)).serve())["applications"]:
+                    await old.deploy(serve.config(specs.before))
+
+    async def behind_gate(self, view: View, *, warm: bool = True) -> str | None:
+        """Without `warm`, it waits only until the new cluster exists and the gate is shut."""
         s = await self.look(view)
         if not self.cluster and (waiting := await self._find_cluster(s)):
             return waiting
@@ -73,6 +89,8 @@ class Candidate:
         if self.specs and has_spec(s.target, self.specs.withheld):
             await self.specs.shut_gate(self.ctx, replacing=self.specs.withheld)
             return "giving the new cluster its applications, and the gate"
+        if not warm:
+            return None
         if self.specs and not has_spec(s.target, self.specs.gated):
             return "the gate has been opened"  # so this attempt has been abandoned, and must not shut it
         if rayservice.active(s.target) == self.cluster.name:

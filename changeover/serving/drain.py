@@ -12,7 +12,7 @@ from changeover.kube.view import View
 from changeover.objects import Obj, dig, name
 from changeover.ray.agent import Agent
 from changeover.ray.dashboard import Ray, ask_serve
-from changeover.records import ObjectRef
+from changeover.records import ObjectRef, Removal
 from changeover.words import count, span
 
 QUIET_SECONDS = 0.5
@@ -33,10 +33,21 @@ async def start_agent(ctx: Context, cluster: Ray) -> Agent:
 
 
 class Drain:
-    """`kept_until` is when routers can be trusted to send nothing more. Until then no quiet counts."""
+    """`kept_until` is when routers can be trusted to send nothing more. Until then no quiet counts.
 
-    def __init__(self, ctx: Context, cluster: ObjectRef, kept_until: datetime, idle_check: str | None = None) -> None:
+    With `only`, the rest of the cluster serves on.
+    """
+
+    def __init__(
+        self,
+        ctx: Context,
+        cluster: ObjectRef,
+        kept_until: datetime,
+        idle_check: str | None = None,
+        only: Removal | None = None,
+    ) -> None:
         self.ctx, self.cluster, self.kept_until, self.idle_check = ctx, cluster, kept_until, idle_check
+        self.only = only
         self.agent: Agent | None = None
         self.stale: object = None
         """The agent's clock in the last report from before the cluster could be called quiet."""
@@ -58,7 +69,7 @@ class Drain:
             self.agent = None
             await asyncio.sleep(max(0.5, error.retry_after))
             return f"an unknown number of requests ({error})"
-        if report.get("open") is None:
+        if report.get("open") is None or report.get("leaving") != (self.only.nodes if self.only else None):
             return f"an unknown number of requests (our agent {'failed' if 'error' in report else 'is not counting'})"
         early = self.ctx.kube.now() < self.kept_until
         if early or self.stale is None:
@@ -68,14 +79,14 @@ class Drain:
         if early or report["at"] == self.stale:
             left = (self.kept_until - self.ctx.kube.now()).total_seconds()
             return f"nothing; kept for {span(max(0, round(left)))} more"
-        return await self._busy(listed)
+        return await self._busy([pod for pod in listed if not self.only or ObjectRef.of(pod) in self.only.pods])
 
     async def _report(self, listed: list[Obj]) -> Obj:
         if not self.agent:
             if not (head := ray.head(listed, self.cluster.name)):
                 raise ApiError(503, "the head is gone")
             self.agent = await start_agent(self.ctx, await Ray.connect(self.ctx.kube, head))
-            await self.agent.go()
+            await (self.agent.tell("nodes", leaving=self.only.nodes, gone=[]) if self.only else self.agent.go())
         return await self.agent.report()
 
     async def _busy(self, listed: list[Obj]) -> str | None:

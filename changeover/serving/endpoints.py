@@ -4,7 +4,7 @@ from changeover.execution.context import Context
 from changeover.kinds import Snapshot, is_suspended, ray, rayservice
 from changeover.kube.traffic_split import services
 from changeover.kube.view import Reader
-from changeover.objects import Obj, Query, dig, label, name, uid
+from changeover.objects import Obj, Query, dig, label, name, namespace, uid
 from changeover.records import ObjectRef
 from changeover.words import count, some
 
@@ -19,9 +19,7 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Obje
     if not (found := await services(reader, s.target)):
         return "it has no Services"
     for service in found:
-        labels = f"kubernetes.io/service-name={name(service)}"
-        slices = await reader.list(Query("EndpointSlice", ctx.op.namespace, labels=labels))
-        endpoints = [endpoint for part in slices for endpoint in part.get("endpoints") or []]
+        endpoints = await _endpoints(reader, service)
         if stale := [e for e in endpoints if dig(e, "targetRef", "uid") not in arrived]:
             return f"service/{name(service)} still lists {some(str(dig(e, 'targetRef', 'name')) for e in stale)}"
         ready = {e["targetRef"]["uid"] for e in endpoints if dig(e, "conditions", "ready", default=True)}
@@ -29,6 +27,21 @@ async def why_not_moved(ctx: Context, reader: Reader, s: Snapshot, leaving: Obje
         if len(ready) < wanted:
             return f"service/{name(service)} has {len(ready)} of {count(wanted, 'ready endpoint')}"
     return None
+
+
+async def why_not_unlisted(reader: Reader, target: Obj, leaving: list[ObjectRef]) -> str | None:
+    """For some of a cluster's pods."""
+    for service in await services(reader, target):
+        listed = {dig(endpoint, "targetRef", "uid") for endpoint in await _endpoints(reader, service)}
+        if stale := [pod.name for pod in leaving if pod.uid in listed]:
+            return f"service/{name(service)} still lists {some(stale)}"
+    return None
+
+
+async def _endpoints(reader: Reader, service: Obj) -> list[Obj]:
+    labels = f"kubernetes.io/service-name={name(service)}"
+    slices = await reader.list(Query("EndpointSlice", namespace(service), labels=labels))
+    return [endpoint for part in slices for endpoint in part.get("endpoints") or []]
 
 
 async def unused_clusters(ctx: Context, s: Snapshot) -> list[Obj]:

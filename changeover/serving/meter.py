@@ -13,6 +13,8 @@ from changeover.ray.agent import Agent
 from changeover.records import ObjectRef, Roll
 from changeover.serving import drain
 
+MOST_STEPS = 20
+
 
 class CannotCount(Failed):
     """Our agent does not work on this Ray."""
@@ -89,6 +91,11 @@ class Comparison:
             raise old
         return new, old
 
+    async def rebalance(self) -> None:
+        """Makes keep-alive clients choose a pod again every second."""
+        for version in (self.old, self.new):
+            await (await version.agent()).tell("rebalance")
+
     async def look(self, window: Window, *, last: bool = False) -> Look:
         new, old = await self.read()
         old = old if window.baseline is None else window.baseline
@@ -113,5 +120,8 @@ def _sample(counts: Counts, pods: int, all_pods: int) -> Sample:
 
 async def record(ctx: Context, step: CanaryStep) -> Judged:
     earlier = ctx.lock.holder.fact(Judged) or Judged(steps=[])
-    await ctx.lock.save(judged := Judged(steps=[*(each for each in earlier.steps if each.name != step.name), step]))
+    steps = [*(each for each in earlier.steps if each.name != step.name), step]
+    if len(steps) > MOST_STEPS:  # the worst verdict is the rollout's, so each kind keeps a step
+        steps.remove(next(each for each in steps if sum(other.verdict == each.verdict for other in steps) > 1))
+    await ctx.lock.save(judged := Judged(steps=steps))
     return judged

@@ -16,9 +16,9 @@ from changeover.lock.sweep import remove_our_marks, ungate
 from changeover.objects import Obj, name
 from changeover.plans import serve
 from changeover.plans.guard import guarded
-from changeover.records import ObjectRef, Roll
+from changeover.records import ObjectRef, Roll, Stepping
 from changeover.redaction import redact
-from changeover.serving import drain, rejected
+from changeover.serving import drain, hand_back, rejected
 from changeover.serving.candidate import remove_gate
 from changeover.serving.specs import KUBERAY_SECONDS, Specs, await_observed, has_spec
 from changeover.stopping import teardown
@@ -31,6 +31,8 @@ CLOCK_RESOLUTION = timedelta(seconds=2)
 async def revert(ctx: Context, back: GoBack) -> None:
     """Sets `back.leaving` to the cluster that has had traffic and is now to lose it, if there is one."""
     try:
+        if back.stepping and not back.stepping.handed_back:
+            await hand_back.hand_back(ctx, back, back.stepping)
         if back.traffic_split and not back.gate_opened:
             await rejected.leave_traffic(ctx, back)
         if not back.roll.ours:
@@ -47,6 +49,8 @@ async def revert(ctx: Context, back: GoBack) -> None:
 def is_ours_to_delete(back: GoBack, cluster: Obj) -> bool:
     """For a cluster that is not in use: whether this rollout has to answer for it."""
     if ObjectRef.of(cluster) == back.leaving or (ObjectRef.of(cluster) == back.new and not back.gate_opened):
+        return True
+    if back.stepping and ObjectRef.of(cluster) == back.stepping.new:
         return True
     # Reverting a spec makes KubeRay start a third cluster, which never gets as far as serving.
     made = datetime.fromisoformat(cluster["metadata"]["creationTimestamp"])
@@ -65,7 +69,7 @@ async def _revert_new_cluster(ctx: Context, back: GoBack) -> None:
     specs, service = await Specs.load(ctx), await ctx.target()
     specs.check(service)
     if not back.reverted_at:
-        if has_spec(service, specs.before) and (back.new or rayservice.pending(service)):
+        if has_spec(service, specs.before) and (back.new or rayservice.pending(service)) and not back.stepping:
             raise Superseded  # someone else put it back, and KubeRay is acting on that
         if has_spec(service, specs.after) and not _switched(back, service):
             # KubeRay may be about to switch. Once it has seen the gate again, it either has or will not.
@@ -91,7 +95,7 @@ async def _withdraw(ctx: Context, back: GoBack, specs: Specs) -> None:
         await ctx.lock.save()
         await rejected.keep_logs(ctx, back.new)
         await teardown.delete_with_pods(ctx, [back.new], [ray.pod_selector(cluster)])
-    if has_spec(s.target, specs.frozen) or not has_spec(s.target, specs.before):
+    if rayservice.pending(s.target) or not has_spec(s.target, specs.before):
         await specs.apply(ctx, specs.frozen)
         await _name_pending(ctx, None)
     if back.new:
@@ -103,6 +107,8 @@ async def _reinstate(ctx: Context, back: GoBack, specs: Specs) -> None:
     """After the switch. Named as pending, the old cluster is promoted again in KubeRay's usual way."""
     assert back.new
     await teardown.detach(ctx, back.new)
+    if back.stepping:  # KubeRay cannot read the Serve config now, and so begins no third cluster, which needs room
+        await _name_pending(ctx, back.roll.old.name)
     await specs.apply(ctx, specs.before)  # first, or the old cluster would be sent the new Serve config
     await _name_pending(ctx, back.roll.old.name)
     # A change to the status alone does not wake KubeRay. One to a cluster that it owns does.
@@ -162,9 +168,17 @@ async def _leave_spec_to_others(ctx: Context, back: GoBack) -> None:
         else:
             ctx.note("its spec is someone else's now, and was left as they wrote it")
             await ungate(ctx.kube, service)
+            if back.stepping:
+                await _abandon_steps(ctx, back, back.stepping)
             service = await await_observed(ctx)
             if new and not roll.ours and new.name == (rayservice.pending(service) or rayservice.active(service)):
                 with suppress(ApiError):
                     await remove_gate(ctx, new, service)
         if roll.old.name != rayservice.active(service):
             back.leaving = roll.old
+
+
+async def _abandon_steps(ctx: Context, back: GoBack, stepping: Stepping) -> None:
+    if back.traffic_split and rayservice.active(await ctx.target()) == back.roll.old.name:
+        await rejected.leave_traffic(ctx, back)
+    await hand_back.let_kuberay_begin_afresh(ctx, stepping, back.roll.old.name)

@@ -40,6 +40,8 @@ async def await_observed(ctx: Context) -> Obj:
 class Specs:
     before: Obj
     after: Obj
+    in_steps: bool = False
+    """If so, the new cluster starts with no workers."""
 
     @classmethod
     async def load(cls, ctx: Context) -> Self:
@@ -47,10 +49,14 @@ class Specs:
         if not stored:
             await ctx.target()
             raise Superseded("the Secret that holds its specs was deleted")
-        return cls(json.loads(stored["before"]), json.loads(stored["after"]))
+        return cls(json.loads(stored["before"]), json.loads(stored["after"]), stored.get("steps") == "true")
 
     async def save(self, ctx: Context, service: Obj) -> None:
-        values = {"before": json.dumps(self.before), "after": json.dumps(self.after)}
+        values = {
+            "before": json.dumps(self.before),
+            "after": json.dumps(self.after),
+            "steps": json.dumps(self.in_steps),
+        }
         await secrets.save(ctx.kube, service, "specs", values)
 
     async def remember(self, ctx: Context) -> None:
@@ -59,13 +65,16 @@ class Specs:
 
     def __post_init__(self) -> None:
         # The new cluster's spec, with no Serve config that KubeRay could send to the serving cluster by mistake.
-        self.withheld = self.after | {"serveConfigV2": serve.withheld(self.before)}
+        self.withheld = serve.withheld(self.before, self.after, without_workers=self.in_steps)
         self.gated = serve.with_gate(self.after)
         # The old spec, but with KubeRay told to make no cluster for it.
         self.frozen = self.before | {"upgradeStrategy": {"type": "None"}}
 
+    def include(self, service: Obj) -> bool:
+        return has_spec(service, self.before, self.withheld, self.gated, self.after, self.frozen)
+
     def check(self, service: Obj) -> None:
-        if not has_spec(service, self.before, self.withheld, self.gated, self.after, self.frozen):
+        if not self.include(service):
             who = next((m for m in managers(service, "spec") if m != names.MANAGER), "someone")
             raise Superseded(f"{who} changed its spec meanwhile")
 

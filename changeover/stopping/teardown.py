@@ -36,7 +36,7 @@ async def delete_pods(kube: Kube, owners: list[Obj], listed: list[Obj]) -> None:
     groups = {uid(o): ray.groups(o["spec"]) if o["kind"] == "RayCluster" else {} for o in owners}
 
     async def delete(pod: Obj) -> None:
-        group = groups[controller(pod)["uid"]].get(label(pod, "ray.io/group"))
+        group = groups[controller(pod)["uid"]].get(label(pod, ray.GROUP))
         own = pods.needs_its_grace(pod) or (group and "terminationGracePeriodSeconds" in group["template"]["spec"])
         await kube.delete(query(pod), uid(pod), gracePeriodSeconds=pods.grace(pod) if own else SHORT_GRACE)
 

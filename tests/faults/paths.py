@@ -9,6 +9,7 @@ from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
 from changeover.objects import annotation, deleting, finalizers, label, uid
 from tests.harness import eventually
+from tests.scenarios import test_steps as steps
 from tests.scenarios.test_guard import add_service, change_behind_the_gate, change_from_git, guarded, rejection
 from tests.scenarios.test_restart import add_failed, add_ranks, finish_first_rank
 from tests.scenarios.test_rollout import BAKING, version
@@ -97,6 +98,26 @@ async def _canary_fails(env):
     return target, act
 
 
+async def _in_steps(env):
+    target = await steps.add_service(env, spare=1)
+    return target, lambda: env.do(Rollout, target, patch=steps.version("v2"), max_surge=1)
+
+
+def _abort_in_steps(step, **options):
+    async def prepare(env):
+        target = await steps.add_service(env, spare=0)
+        handle = await env.start(Rollout, target, patch=steps.version("v2"), max_surge=0, **options)
+        await env.reached(handle, step)
+
+        async def act():
+            await handle.cancel()
+            await handle.result()
+
+        return target, act
+
+    return prepare
+
+
 async def _recover(env):
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
 
@@ -153,6 +174,9 @@ async def _fleet(env):
 PATHS |= {
     "abort after the switch": _abort,
     "canary that fails": _canary_fails,
+    "rollout in steps": _in_steps,
+    "abort half-way through the steps": _abort_in_steps(steps.JUDGING, step_time=300),
+    "abort after the steps": _abort_in_steps(BAKING, bake=300),
     "recover": _recover,
     "guard rayjob": _guard_job,
     "guard rayservice": _guard_service,
@@ -181,6 +205,7 @@ async def walk(env, path, before_acting=None):
         "marked": bool(annotation(s.target, names.SUSPENDED)),
         "pods": sorted((uid(p) in old, [c["image"] for c in pods.containers(p["spec"])]) for p in await env.all("Pod")),
         "clusters": len({label(pod, ray.CLUSTER) for pod in s.pods}),
+        "counts": [ray.counts(cluster["spec"]) for cluster in s.all("RayCluster")],
         "owners": len(await env.all("RayCluster")),
         "saved": "saved step" in logs,
         "staged": len(await env.all("Secret", "changeover.io/single-use")),

@@ -12,6 +12,7 @@ from changeover import Restart, Resume, Rollout, Suspend
 from changeover.kinds import is_suspended, pods, ray
 from changeover.objects import dig, label, query, uid
 from tests.harness import environment, eventually
+from tests.scenarios import test_steps as steps
 from tests.scenarios.test_rollout import version
 from tests.worker import Fault
 
@@ -25,12 +26,16 @@ MOVES = {
     "jobset": COMMON,
     "trainjob": [*COMMON, "edit the runtime"],
     "rayservice": ["roll out", "roll out badly", "restart", *TROUBLE],
+    "steps": ["roll out in steps", "roll out in steps badly", "cancel", *TROUBLE],
 }
 
 
 async def make(env, target, move, handles):
     if model := {"suspend": Suspend, "resume": Resume, "restart": Restart}.get(move):
         handles.append(await env.start(model, target))
+    elif move.startswith("roll out in steps"):
+        patch = steps.version("broken" if "badly" in move else f"v{len(handles) + 2}")
+        handles.append(await env.start(Rollout, target, patch=patch, probe="/", max_surge=len(handles) % 2))
     elif move.startswith("roll out"):
         text = "broken" if "badly" in move else f"v{len(handles) + 2}"
         handles.append(await env.start(Rollout, target, patch=version(text), probe="/"))
@@ -63,18 +68,20 @@ async def invalid(env, target):
 
 async def play(servers, kind, moves):
     async with environment(servers) as env:
-        target, handles = await env.add_kind(kind), []
-        async with env.load(target) if kind == "rayservice" else asyncio.timeout(None) as answers:
+        target, handles = await (steps.add_service(env, spare=1) if kind == "steps" else env.add_kind(kind)), []
+        serves = target.startswith("rayservice")
+        async with env.load(target) if serves else asyncio.timeout(None) as answers:
             for move, pause in moves:
                 await make(env, target, move, handles)
-                await asyncio.sleep(pause)
+                await asyncio.sleep(pause * (8 if kind == "steps" else 1))
             await asyncio.wait_for(asyncio.gather(*(h.result() for h in handles), return_exceptions=True), 240)
             await env.settled()
         env.arm()
 
-        if kind == "rayservice":
+        if serves:
             assert not {"lost", "broken"} & set(answers)
             await env.assert_one_cluster(target, (await env.get(target))["spec"])
+            assert len(await env.all("Pod")) == (3 if kind == "steps" else 1)
         else:
             if kind == "rayjob" and await invalid(env, target):
                 await env.do(Resume, target)
@@ -94,9 +101,23 @@ async def play(servers, kind, moves):
 def test_any_sequence_ends_well(servers, kind):
     move = st.tuples(st.sampled_from(MOVES[kind]), st.sampled_from([0, 0.1, 0.4, 1.5]))
 
+    sequences = []
+
     @settings(max_examples=25 if servers.options.all_faults else 2, phases=[Phase.generate])
     @given(st.lists(move, min_size=4, max_size=7))
-    def check(moves):
-        asyncio.run(play(servers, kind, moves))
+    def draw(moves):
+        sequences.append(moves)
 
-    check()
+    async def play_all():
+        room = asyncio.Semaphore(5)
+
+        async def play_one(moves):
+            async with room:
+                await play(servers, kind, moves)
+
+        return await asyncio.gather(*map(play_one, sequences), return_exceptions=True)
+
+    draw()
+    if kind == "steps":  # each begins with a rollout, and the one that Hypothesis draws first repeats only that
+        sequences = [[("roll out in steps", 1.5), *moves[:4]] for moves in sequences[1:]]
+    assert [(moves, error) for moves, error in zip(sequences, asyncio.run(play_all()), strict=True) if error] == []

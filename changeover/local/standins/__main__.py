@@ -5,7 +5,7 @@ from pathlib import Path
 
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
-from changeover.local.standins import crds, jobset, jobset_webhook, kuberay, kueue, node, rayservice, trainer
+from changeover.local.standins import crds, jobset, jobset_webhook, kuberay, kueue, node, rayservice, scheduler, trainer
 from changeover.local.standins.ray import Network
 from changeover.local.standins.world import World
 
@@ -16,12 +16,12 @@ async def main(folder: Path) -> None:
         await crds.install(kube)
         await jobset_webhook.wait_until_enforced(kube)
         world = World(kube)
-        await node.register(world)
+        await node.register(kube, scheduler.DEFAULT_NODE)
         network, kubelet = Network(world), node.Kubelet()
         async with await network.listen(folder / "pods.sock", kubelet):
             await world.run(
                 {
-                    "Pod": [kubelet.reconcile],
+                    "Pod": [scheduler.Scheduler().reconcile, kubelet.reconcile],
                     "RayCluster": [kueue.reconcile, kuberay.raycluster],
                     "RayJob": [kueue.reconcile, kuberay.RayJobs(network).reconcile],
                     "RayService": [rayservice.RayServices(network).reconcile],

@@ -1,6 +1,7 @@
 """KubeRay's RayCluster and RayJob controllers. Neither looks at pods when it deletes a cluster."""
 
 import copy
+import itertools
 import secrets
 
 from changeover.local.standins.features import why_invalid
@@ -57,15 +58,25 @@ async def raycluster(world: World, cluster: Obj) -> None:
     if token:
         await world.create(cluster, "Secret", name(cluster), {"stringData": {"auth_token": TOKEN}})
     for group in groups:
-        pod = _pod(cluster, group, token)
-        for index in range(group_size(group)):
-            await world.create(cluster, "Pod", f"{name(cluster)}-{group_name(group)}-{index}", pod)
+        await _scale(world, cluster, group, _pod(cluster, group, token))
     await world.delete(*filter(pod_ended, own))
     workers = sum(map(group_size, groups)) - 1
     ready = sum(map(pod_ready, own)) > workers
     await world.put(
         cluster, "status", desiredWorkerReplicas=workers, conditions=conditions(RayClusterProvisioned=ready)
     )
+
+
+async def _scale(world: World, cluster: Obj, group: Obj, pod: Obj) -> None:
+    """A pod that is terminating still counts, unless workersToDelete names it. A surplus is deleted at random."""
+    listed = [each for each in world.owned(cluster, "Pod") if label(each, GROUP) == group_name(group)]
+    named = dig(group, "scaleStrategy", "workersToDelete", default=[])
+    counted, taken = [each for each in listed if name(each) not in named], {*named, *map(name, listed)}
+    await world.delete(*(each for each in listed if name(each) in named), *counted[::-1][group_size(group) :])
+    candidates = (f"{name(cluster)}-{group_name(group)}-{index}" for index in itertools.count())
+    free = (candidate for candidate in candidates if candidate not in taken)
+    for pod_name in itertools.islice(free, max(0, group_size(group) - len(counted))):
+        await world.create(cluster, "Pod", pod_name, pod)
 
 
 def _pod(cluster: Obj, group: Obj, token: bool) -> Obj:

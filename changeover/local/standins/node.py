@@ -1,4 +1,4 @@
-"""The scheduler and the kubelet. A Ray pod uses its whole grace, and only its first delete sets that."""
+"""The kubelet. A Ray pod uses its whole grace, and only its first delete sets that."""
 
 import asyncio
 import itertools
@@ -8,21 +8,21 @@ from datetime import datetime, timedelta
 
 from aiohttp import web
 
-from changeover.kube.client import Call
+from changeover.kube.client import Kube
 from changeover.local.standins.fields import NODE_TYPE, pod_ended
 from changeover.local.standins.world import World, conditions, stamp
-from changeover.objects import Obj, Query, age, deleting, dig, label, name, now, query, uid
+from changeover.objects import Obj, Query, age, deleting, dig, label, now, query, uid
 
 KUBELET_PORT = 10250
 _DOCUMENTATION_NETWORKS = ("192.0.2", "198.51.100", "203.0.113")
 
 
-async def register(world: World) -> None:
+async def register(kube: Kube, node: str) -> None:
     status = {
         "addresses": [{"type": "InternalIP", "address": "192.0.2.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},
     }
-    await world.kube.write(Call("POST", "/api/v1/nodes", {"metadata": {"name": "node"}, "status": status}))
+    await kube.create({"kind": "Node", "metadata": {"name": node}, "status": status})
 
 
 def variable(pod: Obj, key: str, default: str = "") -> str:
@@ -40,9 +40,6 @@ class Kubelet:
 
     async def reconcile(self, world: World, pod: Obj) -> float | None:
         if not pod["spec"].get("nodeName"):
-            if not deleting(pod) and not pod["spec"].get("schedulingGates"):
-                binding = {"metadata": {"name": name(pod)}, "target": {"name": "node"}}
-                await world.kube.write(Call("POST", await world.kube.path(query(pod)) + "/binding", binding))
             return None
         if deleting(pod):
             return await self._stop(world, pod)

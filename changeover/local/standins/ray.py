@@ -8,6 +8,8 @@ import shlex
 import ssl
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -18,14 +20,13 @@ from changeover.local.standins import jobs
 from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, pod_ended, pod_ready
 from changeover.local.standins.jobs import Job
 from changeover.local.standins.node import KUBELET_PORT, Kubelet, variable
+from changeover.local.standins.serve import Replica, Serve
 from changeover.local.standins.world import World
 from changeover.objects import Obj, controller, deleting, dig, label, namespace, query, uid
 
 TOKEN = "stand-in-token"
 _ORDER = """'{"task":"""
 """How the last argument of our agent's command begins."""
-_START_SECONDS = 1
-"""What a replica takes to start, before it loads its model."""
 
 
 @cache
@@ -43,10 +44,7 @@ class Cluster:
         self.key = (namespace(head), label(head, ORIGIN) or label(head, CLUSTER))
         self.jobs: dict[str, Job] = {}
         self.orders: dict[str, tuple[float, bytes]] = {}
-        self.apps: dict[str, Obj] = {}
-        self.replicas: Counter[str] = Counter()
-        self.placed: dict[tuple[str, str], float] = {}
-        """When each application first had a replica on each pod, by the one's name and the other's UID."""
+        self.controller = Serve(head)
         self.busy_at = 0.0
         self.answered: list[tuple[bool, float]] = []
         """Whether each request succeeded, and how long its first byte took."""
@@ -54,7 +52,7 @@ class Cluster:
 
     @property
     def is_configured_to_fail(self) -> bool:
-        return any(dig(app, "deployments", 0, "user_config", "broken") for app in self.apps.values())
+        return any(dig(app, "deployments", 0, "user_config", "broken") for app in self.controller.apps.values())
 
     def pods(self) -> list[Obj]:
         cluster = self.network.world.get("RayCluster", self.head, controller(self.head)["name"])
@@ -89,11 +87,15 @@ class Cluster:
         if order["task"] == "Checkpoint":
             return jobs.report(order["settings"], self.jobs, agent.began, go)
         traffic = self._traffic(self.counted_from.setdefault(order["go"], len(self.answered)))
-        if not go:
-            return {"traffic": traffic}
-        if busy := sum(self.network.requests[uid(pod)] for pod in self.pods()):
+        message = self.orders.get(order["go"].replace(".zip", "-nodes.zip"))
+        leaving = json.loads(message[1])["leaving"] if message and not agent.stopped else None
+        self.controller.stop_first = leaving or []
+        if not (go or leaving):
+            return {"traffic": traffic, "leaving": leaving}
+        if busy := sum(self.network.requests[uid(pod)] for pod in self.pods() if go or uid(pod) in (leaving or [])):
             self.busy_at = time.monotonic()
-        return {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time(), "traffic": traffic}
+        state = {"open": busy, "quiet": time.monotonic() - self.busy_at, "at": time.time(), "traffic": traffic}
+        return state if go else state | {"leaving": leaving}
 
     def _traffic(self, first: int) -> Obj:
         if not (answered := self.answered[first:]):
@@ -103,37 +105,14 @@ class Cluster:
         return {"echo": {"requests": len(answered), "errors": errors, "latencies": latencies}}
 
     def go(self, package: str, content: bytes) -> None:
-        self.orders.setdefault(f"gcs://{package}", (time.monotonic(), content))
+        sent_at = self.orders.get(f"gcs://{package}", (time.monotonic(),))[0]
+        self.orders[f"gcs://{package}"] = sent_at, content
 
     def deploy(self, config: Obj) -> None:
-        self.apps = {app["name"]: app for app in config["applications"]}
-        self.placed = {key: at for key, at in self.placed.items() if key[0] in self.apps}
-        self.serve()  # places the replicas, so that they begin to load now
+        self.controller.deploy(config, self.pods())
 
     def serve(self) -> Obj:
-        return {"applications": {name: self._application(app) for name, app in self.apps.items()}}
-
-    def _application(self, app: Obj) -> Obj:
-        if app["import_path"] != "echo:app":
-            message = f"Traceback:\nModuleNotFoundError: No module named {app['import_path'].partition(':')[0]!r}"
-            return {"status": "DEPLOY_FAILED", "message": message, "deployments": {}}
-        settings, hosts = dig(app, "deployments", 0, default={}), self.pods()
-        scaling = settings.get("autoscaling_config")
-        # An autoscaled deployment is slow to scale down, so it keeps the most that it was ever asked for.
-        wanted = max(self.replicas[app["name"]], scaling["min_replicas"]) if scaling else settings["num_replicas"]
-        self.replicas[app["name"]] = wanted
-        if wanted and not variable(self.head, "LOAD_SECONDS", "0").isdigit():
-            return {"status": "DEPLOY_FAILED", "message": "ValueError: could not convert", "deployments": {}}
-        places = (hosts * (1 if settings.get("max_replicas_per_node") else wanted))[:wanted]
-        replicas = [self._replica(app, pod) for pod in places]
-        deployment = {"message": "", "replicas": replicas, "deployment_config": {"autoscaling_config": scaling}}
-        status = "RUNNING" if sum(replica["state"] == "RUNNING" for replica in replicas) == wanted else "DEPLOYING"
-        return {"status": status, "message": "", "deployments": {"Echo": deployment}}
-
-    def _replica(self, app: Obj, pod: Obj) -> Obj:
-        placed = self.placed.setdefault((app["name"], uid(pod)), time.monotonic())
-        loaded = time.monotonic() >= placed + _START_SECONDS + float(variable(pod, "LOAD_SECONDS", "0"))
-        return {"state": "RUNNING" if loaded else "STARTING", "node_ip": pod["status"]["podIP"]}
+        return self.controller.status(self.pods())
 
 
 class Network:
@@ -206,6 +185,8 @@ class Network:
                 cluster.jobs[name].stopped = True
             case "GET", ["v0", "logs", "file"]:
                 return web.Response(text=cluster.log(request.query["filename"][len("job-driver-") : -len(".log")]))
+            case "GET", ["v0", "actors" | "placement_groups"]:
+                reply = {"data": {"result": {"result": []}}}
             case "PUT", ["packages", "gcs", package]:
                 cluster.go(package, await request.read())
             case "GET", ["serve", "applications"]:
@@ -221,18 +202,35 @@ class Network:
         cluster = self.cluster(self.world.get("RayCluster", pod, label(pod, CLUSTER)))
         counted = cluster.answered if cluster and "Changeover-Probe" not in request.headers else []
         broken = version == "broken" or bool(cluster and cluster.is_configured_to_fail)
+        replica = cluster.controller.choose_replica() if cluster and cluster.controller.needs_gpus else None
+        if cluster and cluster.controller.needs_gpus and not replica:
+            return web.Response(status=503)
         await asyncio.sleep(delay := float(variable(pod, "DELAY_SECONDS", "0")))
         counted.append((not broken, delay + 0.002))
         response = web.StreamResponse(status=500 if broken else 503 if request.path == "/busy" else 200)
-        self.requests[uid(pod)] += 1
-        try:
+        with self._counted(pod, replica):
             await response.prepare(request)
             while time.monotonic() < end:
                 await response.write(b"tick\n")
                 await asyncio.sleep(0.2)
-                if deleting(self.world.objects.get(query(pod), {"metadata": {"deletionTimestamp": ""}})):
+                if self._is_gone(pod) or (replica and (replica.is_killed or self._is_gone(replica.pod))):
                     return response  # cut short, with no version
             await response.write(version.encode())
             return response
+
+    def _is_gone(self, pod: Obj) -> bool:
+        now = self.world.objects.get(query(pod))
+        return not now or uid(now) != uid(pod) or deleting(now)
+
+    @contextmanager
+    def _counted(self, pod: Obj, replica: Replica | None) -> Iterator[None]:
+        def count(change: int) -> None:
+            self.requests[uid(pod)] += change
+            if replica:
+                replica.requests += change
+
+        count(1)
+        try:
+            yield
         finally:
-            self.requests[uid(pod)] -= 1
+            count(-1)

@@ -28,7 +28,7 @@ from changeover.objects import (
 Reconciler = Callable[["World", Obj], Awaitable[float | None]]
 """Returns the seconds after which it wants to be called again, if any."""
 
-_WATCHED = (*crds.KINDS, "Namespace", "Pod", "Job", "Service", "Secret")
+_WATCHED = (*crds.KINDS, "Namespace", "Node", "Pod", "Job", "Service", "Secret")
 
 
 def stamp() -> str:
@@ -57,6 +57,7 @@ class World:
     def __init__(self, kube: Kube) -> None:
         self.kube = kube
         self.objects: dict[Query, Obj] = {}
+        self.nodes: dict[str, Obj] = {}
         self.memory: dict[str, Memory] = defaultdict(Memory)
         """By namespace."""
         self._owned: dict[str, set[Query]] = defaultdict(set)
@@ -131,7 +132,9 @@ class World:
         if gone:
             self._gone.add(uid(obj))
             self.objects.pop(key, None)
+            self.nodes.pop(uid(obj), None)
         else:
+            self.nodes |= {uid(obj): obj} if key.kind == "Node" else {}
             self.objects[key] = obj
             self._owned[controller(obj).get("uid", "")].add(key)
         part: Obj | None = obj

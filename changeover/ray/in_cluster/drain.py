@@ -1,8 +1,12 @@
-"""Counts a cluster's requests until it is told to go. Then it moves clients off, and counts the connections left."""
+"""Counts a cluster's requests until it is told to go. Then it moves clients off, and counts the connections left.
+
+In a rollout in steps it does that earlier too, for the nodes that are leaving.
+"""
 
 from __future__ import annotations
 
 import gc
+import json
 import time
 from collections import Counter
 from collections.abc import Iterator
@@ -11,6 +15,7 @@ from typing import Any
 import ray
 from ray.experimental.internal_kv import _internal_kv_get
 
+from .replicas import prefer_to_stop_on
 from .traffic import CLOSE, grpc_calls, read_counts, stop_counting
 
 GRPC_IDLE_SECONDS = 5.0
@@ -72,14 +77,22 @@ class Drain:
     def __init__(self, ports: list[int], name: str) -> None:
         self.ports, self.name = ports, name
         self.told: set[str] = set()
+        self.leaving: list[str] | None = None
+        """None until it has been told of any."""
+        self.gone: set[str] = set()
+        """Ray goes on listing a deleted pod's proxy for a while, and calls to it hang."""
+        self.busy_at = time.monotonic()
         self.counts: dict[str, dict[str, Any]] = {}
         """Each proxy's latest. Those of one that has gone still count."""
+        self.forget(self.message().get("gone", []))
         self.each_proxy(lambda proxy: len(servers(proxy)))  # if Ray has changed, this or the next fails at once
         self.each_proxy(read_counts, name, False)
 
-    def each_proxy(self, function: Any, *args: Any) -> dict[str, Any]:
+    def each_proxy(self, function: Any, *args: Any, only: list[str] | None = None) -> dict[str, Any]:
         named = [a for a in ray.util.list_named_actors(all_namespaces=True) if "SERVE_PROXY_ACTOR" in a["name"]]
-        proxies = [ray.get_actor(actor["name"], actor["namespace"]) for actor in named]
+        by_node = {actor["name"].rpartition("-")[2]: actor for actor in named}
+        chosen = [actor for node, actor in by_node.items() if node not in self.gone and (not only or node in only)]
+        proxies = [ray.get_actor(actor["name"], actor["namespace"]) for actor in chosen]
         answers = ray.get([proxy.__ray_call__.remote(function, *args) for proxy in proxies], timeout=5)
         return {proxy._actor_id.hex(): answer for proxy, answer in zip(proxies, answers)}
 
@@ -97,27 +110,48 @@ class Drain:
             numbers |= {key: numbers.get(key, 0) + value for key, value in counts.items() if key != "latencies"}
         return sums
 
+    def message(self) -> dict[str, list[str]]:
+        return dict(json.loads(_internal_kv_get(f"gcs://{self.name}-nodes.zip") or "{}"))
+
+    def forget(self, nodes: list[str]) -> None:
+        self.gone.update(set(nodes) - {ray.get_runtime_context().get_node_id()})  # we run on the head, which stays
+
+    def follow_message(self) -> None:
+        if not (message := self.message()):
+            return
+        self.forget(message["gone"])
+        if self.leaving is None or message["leaving"] or self.leaving:  # again each time: the controller may restart
+            prefer_to_stop_on(message["leaving"])
+        if message["leaving"] != self.leaving:
+            self.each_proxy(set_header, False)
+            self.leaving, self.busy_at = message["leaving"], time.monotonic()
+
+    def shed_clients(self, *, everywhere: bool) -> dict[str, Any]:
+        try:
+            self.follow_message()
+            if not (everywhere or self.leaving):
+                return {"leaving": self.leaving}
+            counts = list(self.each_proxy(shed, self.ports, only=None if everywhere else self.leaving).values())
+            found = sum(counts) if counts or not everywhere else None
+        except (ray.exceptions.RayError, ValueError):
+            found = None
+        if found != 0:  # unknown is never quiet
+            self.busy_at = time.monotonic()
+        state = {"open": found, "quiet": time.monotonic() - self.busy_at, "at": time.time()}
+        return state if everywhere else state | {"leaving": self.leaving}
+
     def survey(self) -> dict[str, Any]:
         time.sleep(LOOK_SECONDS)
-        return {"traffic": self.traffic()}
+        return self.shed_clients(everywhere=False) | {"traffic": self.traffic()}
 
     def act(self, _go: bytes) -> Iterator[dict[str, Any]]:
-        busy_at = time.monotonic()
+        self.busy_at = time.monotonic()
         while True:
-            try:
-                counts = list(self.each_proxy(shed, self.ports).values())
-            except (ray.exceptions.RayError, ValueError):
-                counts = []
-            if not counts or any(counts):  # unknown is never quiet
-                busy_at = time.monotonic()
-            yield {
-                "open": sum(counts) if counts else None,
-                "quiet": time.monotonic() - busy_at,
-                "at": time.time(),
-                "traffic": self.traffic(),
-            }
+            yield self.shed_clients(everywhere=True) | {"traffic": self.traffic()}
             time.sleep(LOOK_SECONDS)
 
     def undo(self) -> None:
         self.each_proxy(set_header, False)
         self.each_proxy(stop_counting, self.name)
+        if self.leaving:
+            prefer_to_stop_on([])
