@@ -24,7 +24,7 @@ from changeover.kube.client import ApiError, Call, Kube
 from changeover.kube.snapshot import find, snapshot, target_query
 from changeover.local import gpus, load
 from changeover.local.samples import Samples
-from changeover.local.standins import DOWN
+from changeover.local.standins import BLOCKED_PORT, DOWN
 from changeover.lock import lease
 from changeover.lock.record import EXPIRY
 from changeover.objects import Query, deleting, finalizers, label, name, query, ref, uid
@@ -205,6 +205,12 @@ class Env:
 
     async def delete(self, target):
         await self.kube.delete(target_query(target, self.ns), uid(await self.get(target)))
+
+    async def block_port(self, port):
+        """As a firewall between the API server and the present pods would. None opens it again."""
+        for pod in await self.all("Pod"):
+            await self.patch(pod, {"metadata": {"labels": {BLOCKED_PORT: port and str(port)}}})
+        await asyncio.sleep(0.2)
 
     async def edit_runtime(self, **container):
         (runtime,) = await self.all("TrainingRuntime")

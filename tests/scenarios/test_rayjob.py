@@ -241,8 +241,8 @@ async def test_a_suspend_after_someone_elses_waits_for_the_pods(env):
 
 @pytest.mark.local_only
 async def test_a_ready_head_that_cannot_be_reached_is_refused(env):
-    target = await env.add(env.samples.rayjob(UNREACHABLE="1"), wait=False)
-    await env.until(target, lambda s: state(s) == "Running")
+    target = await env.add(env.samples.rayjob())
+    await env.block_port(8265)
 
     with pytest.raises(Refused, match=r"cannot be reached.*--no-checkpoint"):
         await env.do(Suspend, target)

@@ -109,6 +109,12 @@ def test_what_counts_as_exposed(kind, route, exposed):
     assert bool(rollout.exposure([own], routes)) == exposed
 
 
+@pytest.mark.parametrize(("before", "after"), [(SAMPLES.image, "example/ray:2"), ("example/own:1", "example/own:1")])
+def test_the_autoscalers_image_moves_with_rays_if_it_was_the_same(before, after):
+    spec = changed(SAMPLES.rayservice()["spec"], "rayClusterConfig", "autoscalerOptions", {"image": before})
+    assert rollout.with_image(spec, "example/ray:2")["rayClusterConfig"]["autoscalerOptions"]["image"] == after
+
+
 def test_one_image_cannot_replace_two():
     with pytest.raises(Refused, match="different images"):
         rollout.with_image(changed(SPEC, *HEAD, "template", "spec", "containers", 0, "image", "cpu"), "new")

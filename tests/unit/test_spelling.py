@@ -112,4 +112,4 @@ def test_git_stands_in_the_way_only_of_fields_that_change():
 
 def test_a_withheld_serve_config_is_given_back_to_the_letter():
     spec = SPEC | {"serveConfigV2": SPEC["serveConfigV2"] + '# "naïve" \\ 😀\n'}
-    assert serve.without_gate(spec | {"serveConfigV2": serve.withheld(spec)}) == spec
+    assert serve.without_gate(serve.withheld(spec, spec, without_workers=False)) == spec

@@ -5,3 +5,5 @@ They are written from upstream's behaviour. None waits for Changeover, or uses i
 
 DOWN = "changeover.io/operators-down"
 """A label that makes the stand-in operators ignore a namespace, and forget what they remembered of it."""
+BLOCKED_PORT = "example.com/blocked-port"
+"""A label that keeps the API server from reaching that port of a pod."""

@@ -16,7 +16,7 @@ from typing import Any
 
 from aiohttp import web
 
-from changeover.local.standins import jobs
+from changeover.local.standins import BLOCKED_PORT, jobs
 from changeover.local.standins.fields import CLUSTER, NODE_TYPE, ORIGIN, pod_ended, pod_ready
 from changeover.local.standins.jobs import Job
 from changeover.local.standins.node import KUBELET_PORT, Kubelet, variable
@@ -142,7 +142,7 @@ class Network:
                 if port == str(KUBELET_PORT):
                     return await kubelet.logs(self.world, request)
                 pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
-                if not pod or pod_ended(pod) or (port == "8265" and variable(pod, "UNREACHABLE")):
+                if not pod or pod_ended(pod) or port == label(pod, BLOCKED_PORT):
                     return web.Response(status=502)
                 return await (self._dashboard if port == "8265" else self._serve)(pod, request)
 
