@@ -10,7 +10,7 @@ demo: .venv/product
 	$(BIN)/changeover demo
 
 test: .venv/dev
-	$(BIN)/pytest -q -n 6 --dist loadgroup
+	$(BIN)/pytest -q -n 8 --dist loadgroup
 
 lint: .venv/dev
 	$(BIN)/ruff check .
@@ -22,7 +22,7 @@ alerts:
 	promtool test rules tests/alerts.yaml
 
 faults: .venv/dev
-	$(BIN)/pytest -n 2 -rP --all-faults tests/faults
+	$(BIN)/pytest -n 2 -rP --all-faults tests/faults tests/scenarios/test_steps.py
 
 rules: .venv/product
 	$(BIN)/python -m changeover.permissions > deploy/chart/files/rules.yaml

@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from changeover.activities import canary, prepare, resume, retire, rollout, suspend  # noqa: F401 (they define the cleanups)
+from changeover.activities import canary, move, prepare, resume, retire, rollout, suspend  # noqa: F401 (they define the cleanups)
 from changeover.activities.lock import Outcome
 from changeover.api.errors import Failed, Refused
 from changeover.api.results import Data, Result

@@ -1,27 +1,66 @@
-"""Finding a fleet's objects."""
+"""The steps of a fleet and of an evacuation that are not an operation on one object."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 from pydantic import RootModel
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
 from changeover.api.errors import Refused
-from changeover.api.requests import Fleet
+from changeover.api.requests import Evacuate, Fleet
 from changeover.api.results import Data, Member
-from changeover.kube.client import Kube
+from changeover.kube import nodes
+from changeover.kube.client import Kube, in_batches
 from changeover.planner import members
+from changeover.planner.evacuation import Evacuation, plan_evacuation
 
 
 class Members(RootModel[list[Member]], Data):
     pass
 
 
+class Cordons(Data):
+    nodes: list[str]
+    evacuation: str
+    uncordon: bool = False
+
+
+@contextmanager
+def _refusals() -> Iterator[None]:
+    try:
+        yield
+    except Refused as error:
+        raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
+
+
 class FleetActivities:
     def __init__(self, kube: Kube) -> None:
         self._kube = kube
 
+    def all(self) -> list[Callable[..., Any]]:
+        return [self.select, self.plan_evacuation, self.cordon, self.end_cordons]
+
     @activity.defn(name="changeover.select")
     async def select(self, request: Fleet) -> Members:
-        try:
+        with _refusals():
             return Members(await members.select(self._kube, request))
-        except Refused as error:
-            raise ApplicationError(str(error), type="Refused", non_retryable=True) from None
+
+    @activity.defn(name="changeover.plan_evacuation")
+    async def plan_evacuation(self, request: Evacuate) -> Evacuation:
+        with _refusals():
+            return await plan_evacuation(self._kube, request)
+
+    @activity.defn(name="changeover.cordon")
+    async def cordon(self, order: Cordons) -> None:
+        with _refusals(), nodes.explaining_denials():
+            await in_batches(nodes.cordon(self._kube, node, order.evacuation) for node in order.nodes)
+
+    @activity.defn(name="changeover.end_cordons")
+    async def end_cordons(self, order: Cordons) -> None:
+        with _refusals(), nodes.explaining_denials():
+            ends = (
+                nodes.end_cordon(self._kube, node, order.evacuation, uncordon=order.uncordon) for node in order.nodes
+            )
+            await in_batches(ends)

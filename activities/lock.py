@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from changeover import metrics
 from changeover.api.errors import Refused
-from changeover.api.requests import AnyRequest
+from changeover.api.requests import AnyRequest, Resume
 from changeover.api.results import Data, Result, Rolled, Stopped
 from changeover.execution.activity import NotYet, activity
 from changeover.execution.context import Context
@@ -14,7 +14,7 @@ from changeover.kinds import Snapshot, pods
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
 from changeover.kube.snapshot import find
-from changeover.lock import lease, queue
+from changeover.lock import lease, queue, suspension
 from changeover.lock.cleanups import StandDown
 from changeover.lock.facts import Checkpointed
 from changeover.lock.held import LockLost
@@ -59,10 +59,13 @@ async def take_lock(ctx: Context, order: TakeLock) -> Planned:
         target = await find(ctx.kube, request.target, request.namespace, ctx.op.uid)
     _require_first(ctx, seen)
     plan, s = await make_plan(ctx.kube, target, request, ctx.op.claim.started)
+    if isinstance(request, Resume) and request.timer:
+        standing = suspension.standing(s, lease.record_on(seen))
+        plan = plan if standing and standing.timer == request.timer else Plan(idle="its timer has been replaced")
     if request.action != "guard":
         await rehearse(ctx.kube, s, plan)
     holder = ctx.lock.holder
-    holder.requester = Requester(by=request.by, staged=request.staged)
+    holder.requester = Requester.of(request, ctx.op.claim)
     holder.cleanups = [StandDown(stop=plan.stop)] if plan.stop and plan.stop.notice == "jobs" else []
     _describe_plan(ctx, holder.result, plan, s)
     await _take(ctx, holder, seen)
@@ -75,6 +78,10 @@ def _describe_plan(ctx: Context, result: Result, plan: Plan, s: Snapshot) -> Non
         grace = None if ctx.kind.runs_ray else min(map(pods.grace, s.pods), default=None)
         result.stopped = Stopped(pods=len(s.pods), gpus=pods.gpus_held(s.pods), grace=grace)
         Checkpointed(saved=plan.unseen).add_to(result)
+    if plan.move:
+        result.stopped = Stopped(pods=len(plan.move.pods), gpus=plan.move.gpus)
+    if plan.start:
+        result.old_image = plan.start.old_image
     if plan.roll:
         result.rolled = Rolled(effect=plan.roll.effect, old_cluster=plan.roll.old.name)
 
@@ -149,12 +156,18 @@ class Outcome(Data):
 
 
 @activity("Record the outcome, and release the lock", needs_lock=False)
-async def release_lock(ctx: Context, order: Outcome) -> None:
-    op, result = ctx.op, order.result
+async def release_lock(ctx: Context, order: Outcome) -> list[str] | None:
+    """Returns the timers that no longer stand, if there are any."""
+    op, result, stale_timers = ctx.op, order.result, set[str]()
     fields = result.model_dump(include=set(Entry.model_fields))
     entry = Entry(by=order.requester.by, workflow_id=op.claim.workflow_id, id=op.claim.id, **fields)
 
     def record_outcome(record: LockRecord) -> None:
+        if record.is_held_by(op.claim):
+            candidates = (record.suspension, order.requester.suspension)
+            record.suspension = suspension.after(record.suspension, order.requester, result)
+            stale_timers.update(each.timer for each in candidates if each and each.timer)
+            stale_timers.discard(record.suspension and record.suspension.timer)
         # A workflow that is reset after it has ended must not change what happened.
         if record.is_held_by(op.claim) or all(past.id != entry.id for past in record.past):
             record.forget(entry.id)
@@ -174,3 +187,4 @@ async def release_lock(ctx: Context, order: Outcome) -> None:
         )
     metrics.count_outcome(result)
     log.info("%s %s: %s: %s", op.action, result.target, result.outcome, result.summary)
+    return sorted(stale_timers) or None

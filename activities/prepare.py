@@ -5,19 +5,22 @@ from contextlib import suppress
 from changeover.api.errors import Failed
 from changeover.api.requests import AnyRequest
 from changeover.api.results import Data
-from changeover.execution.activity import activity
+from changeover.execution.activity import NotYet, activity
 from changeover.execution.context import Context
 from changeover.kube import secrets
 from changeover.kube.client import ApiError
+from changeover.kube.snapshot import find
 from changeover.lock.cleanups import StandDown
 from changeover.lock.sweep import remove_our_marks
 from changeover.objects import dig
 from changeover.plans import suspend
 from changeover.plans import work as plans
+from changeover.ray import agent
 from changeover.ray.dashboard import ENDED
 from changeover.ray.survey import POLL_SECONDS
-from changeover.records import Saving, Stop
+from changeover.records import ObjectRef, Saving, Stop
 from changeover.stopping import checkpoint_command, next_checkpoint
+from changeover.words import some
 
 
 class Prepare(Data):
@@ -56,6 +59,15 @@ async def await_checkpoint(ctx: Context, stop: Stop) -> Saving:
         raise plans.refusal(*late, stop.saving.wait)
     stop.saving.waited_in_vain = bool(late)
     return stop.saving
+
+
+@activity("Wait until the cluster has no running job", needs_lock=False)
+async def check_idle(ctx: Context, _: Data) -> None:
+    target = await find(ctx.kube, ctx.op.target, ctx.op.namespace, ctx.op.uid or None)
+    cluster = await ctx.reach(ObjectRef.of(target)) if target["kind"] == "RayCluster" else None
+    jobs = await agent.user_jobs(cluster, None) if cluster else []
+    if running := [job["submission_id"] or job["job_id"] for job in jobs if job["status"] not in ENDED]:
+        raise NotYet(f"it runs {some(running)}")
 
 
 @activity("Take back what was prepared")

@@ -9,12 +9,14 @@ from changeover.execution.activity import activity
 from changeover.execution.context import Context
 from changeover.kinds import Snapshot, is_suspended, jobset, runtime
 from changeover.kinds.base import Revivable
+from changeover.kube.snapshot import target_query
 from changeover.kube.view import View
 from changeover.lock import cleanups
-from changeover.lock.cleanups import AdoptRuntime, AnyCleanup, AwaitLastRun, ClearFailure, Unsuspend
+from changeover.lock.cleanups import AdoptRuntime, AnyCleanup, AwaitLastRun, ClearFailure, SetImage, Unsuspend
 from changeover.lock.facts import Unsuspended
 from changeover.lock.record import Phase
 from changeover.objects import uid
+from changeover.plans.resume import image_patch
 from changeover.records import ObjectRef, Start, SuspendRecord
 from changeover.starting import finished_jobs, unsuspension
 from changeover.stopping import teardown
@@ -107,6 +109,14 @@ async def adopt_runtime(ctx: Context, order: AdoptRuntime) -> None:
     if changes := runtime.image_changes(order.start.adopt or {}, ctx.kind.images(await ctx.look())):
         moved = some(f"{key} is {new}, not {old}" for key, old, new in changes)
         raise Failed(f"the runtime changed again meanwhile ({moved}), so the job stays suspended")
+
+
+@activity("Set the new image")
+async def set_image(ctx: Context, order: SetImage) -> None:
+    _commit(ctx, order.start, order)
+    await ctx.lock.save()
+    where = target_query(ctx.op.target, ctx.op.namespace)
+    await ctx.kube.edit(where, ctx.op.uid, lambda cluster: image_patch(cluster, order.start.image or ""))
 
 
 @activity("Resume")

@@ -38,7 +38,7 @@ async def begin_steps(ctx: Context, release: Release) -> None:
         await ctx.lock.save()
     await teardown.detach(ctx, release.cluster)  # or KubeRay would delete it, serving, if someone changed the spec
     if back.stepping.removal:
-        await removal.delete_workers(ctx, back.stepping)
+        await removal.end_removal(ctx, back.stepping)
         await ctx.lock.save()
     transfer = await Transfer.load(ctx)
     await transfer.old.look(await ctx.look())
@@ -200,7 +200,7 @@ async def remove_workers(ctx: Context, order: RemoveWorkers) -> WorkersRemoved:
         await ctx.lock.save(done)
     if stepping.removal:
         done.workers += len(stepping.removal.pods)
-        await removal.delete_workers(ctx, stepping)
+        await removal.end_removal(ctx, stepping)
         await ctx.lock.save(done)
     return done
 

@@ -8,6 +8,7 @@ if TYPE_CHECKING:
     from changeover.api.client import Handle as Handle
     from changeover.api.errors import Failed as Failed
     from changeover.api.errors import Refused as Refused
+    from changeover.api.requests import Evacuate as Evacuate
     from changeover.api.requests import Fleet as Fleet
     from changeover.api.requests import Restart as Restart
     from changeover.api.requests import Resume as Resume
@@ -24,6 +25,7 @@ _HOMES = {
     "Handle": "api.client",
     "Failed": "api.errors",
     "Refused": "api.errors",
+    "Evacuate": "api.requests",
     "Fleet": "api.requests",
     "Restart": "api.requests",
     "Resume": "api.requests",

@@ -13,8 +13,13 @@ FINISHED_INDEXES = "changeover.io/finished-indexes"
 """`rerun` if a job's indexes are ranks, which must all run again; `keep` if they are independent shards."""
 GIT_IGNORES = "changeover.io/git-ignores"
 """`true` once Argo CD or Flux ignores the fields that Changeover changes, so that it need not refuse."""
+ON_DRAIN = "changeover.io/on-drain"
+"""With `move`, the guard moves the object off a node that is cordoned, or tainted for removal."""
 
 # Set by us.
+CORDONED = "changeover.io/cordoned"  # label on a node that an evacuation has cordoned, and an annotation with its id
+BUDGET = "changeover.io/budget"  # label on our PodDisruptionBudgets
+BLOCKING_SINCE = "changeover.io/blocking-since"  # annotation on one that keeps a pod on a node that is to be drained
 SUSPENDED = "changeover.io/suspended"  # annotation on the target: a records.SuspendRecord
 HOLD = "changeover.io/hold"  # a finalizer, and a label that gives the target's UID
 GUARDED = "changeover.io/guarded"  # label on a RayCluster that carries the guard's finalizer

@@ -17,6 +17,7 @@ OTHER_RESOURCES = {
     "Secret": ("v1", "secrets"),
     "Service": ("v1", "services"),
     "Deployment": ("apps/v1", "deployments"),
+    "PodDisruptionBudget": ("policy/v1", "poddisruptionbudgets"),
     "Lease": ("coordination.k8s.io/v1", "leases"),
     "EndpointSlice": ("discovery.k8s.io/v1", "endpointslices"),
     "Ingress": ("networking.k8s.io/v1", "ingresses"),
@@ -41,6 +42,7 @@ class Query(NamedTuple):
     namespace: str = ""
     name: str = ""
     labels: str = ""
+    fields: str = ""
 
 
 class Patch(NamedTuple):

@@ -4,6 +4,7 @@
 """
 
 import json
+from collections.abc import Iterable
 
 from changeover.kinds import KINDS
 from changeover.kinds.base import WATCH, Right
@@ -19,7 +20,7 @@ _SHARED = (
     Right(
         "",
         "pods",
-        (*WATCH, "patch", "delete"),
+        (*WATCH, "patch", "delete", "deletecollection"),
         "Give pods a deadline in case every worker dies, delete them with a short grace, and label a canary's.",
     ),
     Right("", "pods/log", ("get",), "See a job log its checkpoint, tell how a pod ended, and keep its last lines."),
@@ -50,31 +51,42 @@ _SHARED = (
         ("delete",),
         "Make a Lease go with its object. OpenShift lets only those who may delete something give it an owner.",
     ),
+    Right("policy", "poddisruptionbudgets", (*WATCH, "create", "patch", "delete"), "Hold a drain while we move work."),
     Right("", "events", ("create", "list"), "Say what happened, and learn why an operator rejects a spec."),
+)
+_ON_NODES = (
+    Right("", "nodes", (*WATCH, "patch"), "Cordon a node, or see that someone has."),
+    Right("", "pods", ("list",), "Count the free GPUs of the other nodes, and name the pods that are not ours."),
 )
 RIGHTS = [*(right for kind in KINDS.values() for right in kind.rights), *_SHARED]
 
 
-def _verbs(*, cluster_wide: bool) -> dict[tuple[str, str], tuple[str, ...]]:
+def _verbs(rights: Iterable[Right]) -> dict[tuple[str, str], tuple[str, ...]]:
     """By API group and resource."""
     table: dict[tuple[str, str], tuple[str, ...]] = {}
-    for right in (right for right in RIGHTS if right.cluster_wide == cluster_wide):
+    for right in rights:
         key = right.group, right.resource
         table[key] = tuple(dict.fromkeys([*table.get(key, ()), *right.verbs]))
     return table
 
 
-NAMESPACED, CLUSTER_WIDE = _verbs(cluster_wide=False), _verbs(cluster_wide=True)
+_SECTIONS = {
+    "namespaced": [right for right in RIGHTS if not right.cluster_wide],
+    "clusterWide": [right for right in RIGHTS if right.cluster_wide],
+    "nodes": list(_ON_NODES),
+}
+"""The last is optional, and is also for the whole cluster."""
+NAMESPACED, CLUSTER_WIDE, ON_NODES = map(_verbs, _SECTIONS.values())
 
 
 def chart_rules() -> str:
     lines = [
         "# Everything that a worker may do, and why. `make rules` writes this file from changeover/permissions.py."
     ]
-    for heading, table in (("namespaced", NAMESPACED), ("clusterWide", CLUSTER_WIDE)):
+    for heading, rights in _SECTIONS.items():
         lines.append(f"{heading}:")
-        for (group, resource), verbs in table.items():
-            lines += [f"  # {right.why}" for right in RIGHTS if (right.group, right.resource) == (group, resource)]
+        for (group, resource), verbs in _verbs(rights).items():
+            lines += [f"  # {right.why}" for right in rights if (right.group, right.resource) == (group, resource)]
             lines.append(
                 f"  - {{apiGroups: [{json.dumps(group)}], resources: [{resource}], verbs: [{', '.join(verbs)}]}}"
             )

@@ -196,6 +196,15 @@ class Roll(Data):
     """The Secret that holds the probe's body and headers."""
 
 
+class Move(Data):
+    """How some of a RayService's workers are to be replaced, in the cluster that serves."""
+
+    roll: Roll
+    """Only for the cluster, the timeouts and the time for which a pod is kept."""
+    pods: list[ObjectRef]
+    gpus: int = 0
+
+
 class Revival(Data):
     """How a job's failure is to be taken back."""
 
@@ -227,12 +236,15 @@ class Start(Data):
     revive: Revival | None = None
     adopt: dict[str, str] | None = None
     """The runtime's images, if a TrainJob is to adopt them."""
+    image: str | None = None
+    """For a RayCluster, in place of `old_image`."""
+    old_image: str | None = None
     timeout: float = 3600
     """How long the last run's pods have to go, and the new run's to start."""
 
 
 class Plan(Data):
-    """It has a `roll`, or any of `stop` and `start`, unless it is `idle`."""
+    """It has a `roll`, a `move`, or any of `stop` and `start`, unless it is `idle`."""
 
     idle: str | None = None
     """Why there is nothing to do."""
@@ -243,3 +255,4 @@ class Plan(Data):
     """Work that will get no notice, and so may be lost."""
     start: Start | None = None
     roll: Roll | None = None
+    move: Move | None = None

@@ -36,6 +36,7 @@ def pytest_addoption(parser):
     parser.addoption("--kuberay", default="1.7", help="the cluster's version of it")
     parser.addoption("--stop-kuberay", metavar="COMMAND", help="ends its operator, and waits until it has gone")
     parser.addoption("--start-kuberay", metavar="COMMAND", help="starts it again, and waits until it runs")
+    parser.addoption("--cordon", action="store_true", help="let tests drain its first two nodes; do not use -n")
     parser.addoption("--deployed", metavar="NAMESPACE", help="use the chart's workers, at TEMPORAL_ADDRESS")
     parser.addoption("--all-faults", action="store_true", help="crash around every write, not a sample")
     parser.addoption("--record-histories", action="store_true", help="add this release's to tests/histories")
@@ -73,8 +74,10 @@ def pytest_collection_modifyitems(config, items):
     real = bool(config.option.kubeconfig)
     left_out = {"local_only"} if real else {"real_only"}
     left_out |= {"stops_operator"} if real and not config.option.stop_kuberay else set()
+    left_out |= {"two_nodes"} if real and not config.option.cordon else set()
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
+    left_out |= set() if config.option.all_faults else {"exhaustive"}
     left_out |= set() if config.has_private_network else {"private_network"}
     kuberay = tuple(map(int, config.option.kuberay.split(".")))
 

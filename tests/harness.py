@@ -25,6 +25,7 @@ from changeover.kube.snapshot import find, snapshot, target_query
 from changeover.local import gpus, load
 from changeover.local.samples import Samples
 from changeover.local.standins import BLOCKED_PORT, DOWN
+from changeover.local.standins.node import register
 from changeover.lock import lease
 from changeover.lock.record import EXPIRY
 from changeover.objects import Query, deleting, finalizers, label, name, query, ref, uid
@@ -106,11 +107,11 @@ class Env:
 
     # The worker
 
-    def start_worker(self, guard_cap=60, skew=0):
+    def start_worker(self, guard_cap=60, skew=0, drain_cap=1800):
         """`skew` is how many seconds its clock is fast."""
         self.kill_worker()
         self.worker = worker.start(
-            self.folder, str(self.folder / "worker"), self.servers.temporal, self.ns, guard_cap, skew
+            self.folder, str(self.folder / "worker"), self.servers.temporal, self.ns, guard_cap, skew, drain_cap
         )
 
     def kill_worker(self):
@@ -164,9 +165,31 @@ class Env:
         self.samples = replace(self.samples, gpu=f"{self.ns}.example.com/gpu")
         await gpus.set_gpus(self.kube, name((await self.kube.list(Query("Node")))[0]), self.samples.gpu, number)
 
+    async def add_pool(self, *gpus_of_each):
+        """Nodes for the samples' pods, with this many GPUs each. On a real cluster they must exist already."""
+        self.samples = replace(self.samples, gpu=f"{self.ns}.example.com/gpu", pool=self.ns)
+        nodes = [f"{self.ns}-{index}" for index in range(len(gpus_of_each))]
+        if self.real:
+            nodes = [name(node) for node in await self.kube.list(Query("Node"))][: len(nodes)]
+        for node, number in zip(nodes, gpus_of_each, strict=True):
+            if not self.real:
+                await register(self.kube, node)
+            await self.patch_node(node, {"metadata": {"labels": {"pool": self.ns}}})
+            await gpus.set_gpus(self.kube, node, self.samples.gpu, number)
+        return nodes
+
+    async def node(self, node):
+        return await self.kube.get(Query("Node", name=node))
+
+    async def patch_node(self, node, body):
+        await self.patch({"kind": "Node", "metadata": {"name": node}}, body)
+
+    async def cordon(self, node, wanted=True):
+        await self.patch_node(node, {"spec": {"unschedulable": wanted or None}})
+
     async def add_queue(self, gpus):
         resources = [
-            {"name": n, "nominalQuota": q} for n, q in (("nvidia.com/gpu", gpus), ("cpu", 99), ("memory", "99Gi"))
+            {"name": n, "nominalQuota": q} for n, q in ((self.samples.gpu, gpus), ("cpu", 99), ("memory", "99Gi"))
         ]
         group = {
             "coveredResources": [r["name"] for r in resources],
@@ -327,6 +350,8 @@ class Env:
         for obj in (*await self.all("Pod"), *await self.all("Service"), *await self.all("RayCluster")):
             if names.TRAFFIC in json.dumps([obj["metadata"].get("labels"), obj["spec"]]):
                 found.append(f"the canary's label on {ref(obj)}")
+        if self.samples.pool:
+            found += map(ref, await self.kube.list(Query("Node", labels=f"pool={self.ns},{names.CORDONED}")))
         return found + [ref(s) for s in await self.all("RayService") if names.GATE in s["spec"]["serveConfigV2"]]
 
     async def settled(self):
@@ -355,7 +380,7 @@ async def _write_kubeconfigs(kube, servers, namespace, folder):
     subject = {"kind": "ServiceAccount", "name": "worker", "namespace": namespace}
     for kind, scope, table in (
         ("Role", f"/namespaces/{namespace}", permissions.NAMESPACED),
-        ("ClusterRole", "", permissions.CLUSTER_WIDE),
+        ("ClusterRole", "", permissions.CLUSTER_WIDE | permissions.ON_NODES),
     ):
         rules = [
             {"apiGroups": [group], "resources": [plural], "verbs": verbs} for (group, plural), verbs in table.items()
@@ -393,6 +418,8 @@ async def _clean_up(env):
             )
     if not env.real:  # deleting a namespace costs more than most tests, and the stack is thrown away
         return
+    for node in await kube.list(Query("Node", labels=f"pool={env.ns}")):
+        await env.patch(node, {"spec": {"unschedulable": None, "taints": None}})
     for kind in ("Namespace", "ClusterQueue", "ResourceFlavor"):
         for obj in await kube.list(Query(kind, name=env.ns)):
             await kube.delete(query(obj), uid(obj))

@@ -49,6 +49,8 @@ async def test_the_chart_grants_in_the_listed_namespaces_just_what_the_tests_wor
     assert {role["metadata"].get("namespace") for role in roles} == {"a", "b", None}
     for role in roles:
         assert granted(role) == (permissions.NAMESPACED if role["kind"] == "Role" else permissions.CLUSTER_WIDE)
+    with_nodes = [obj for obj in await render("nodes=true") if obj["kind"] == "ClusterRole"]
+    assert [granted(role) for role in with_nodes] == [permissions.CLUSTER_WIDE | permissions.ON_NODES] * 2
     everywhere = [obj for obj in await render("allNamespaces=true") if obj["kind"].endswith("Role")]
     assert [granted(role) for role in everywhere] == [permissions.NAMESPACED | permissions.CLUSTER_WIDE] * 2
 

@@ -21,7 +21,7 @@ from changeover.lock.record import LockRecord
 from changeover.objects import walk as objects_in
 from changeover.records import SuspendRecord
 from changeover.worker.input_check import InputCheck
-from changeover.worker.plugin import WORKFLOWS, with_kinds_passed_through
+from changeover.worker.plugin import WORKFLOWS, with_shared_modules
 from changeover.worker.upgrade import OLD_OPERATION, OLD_RECOVERY
 from tests.faults.paths import PATHS, walk
 from tests.harness import eventually
@@ -68,7 +68,7 @@ def test_every_path_has_been_recorded():
 async def test_a_released_history_replays_and_its_records_load_whole(file):
     recorded, replayer = (
         load(file),
-        Replayer(workflows=WORKFLOWS, interceptors=[InputCheck()], workflow_runner=with_kinds_passed_through(None)),
+        Replayer(workflows=WORKFLOWS, interceptors=[InputCheck()], workflow_runner=with_shared_modules(None)),
     )
     for name, events in recorded["histories"].items():
         history = WorkflowHistory.from_json(name, events)

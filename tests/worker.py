@@ -40,7 +40,7 @@ class Fault:
 def describe(call):
     """A name for a write that is the same in every run: the step, the verb, the resource, and the fields."""
     step = activity.info().activity_type.removeprefix("changeover.") if activity.in_activity() else "background"
-    resource, *rest = call.path.partition("/namespaces/")[2].split("/")[1:]
+    resource, *rest = call.path.partition("/namespaces/")[2].split("/")[1:] or ["nodes"]
     detail = re.sub(r"changeover-(\w+)-[^/]*", r"\1", "/".join(rest[1:]))
     fields = ""
     if call.method == "PATCH" and resource != "leases":
@@ -90,20 +90,24 @@ def _skew_clock(seconds):
     objects.datetime = Skewed
 
 
-def _main(folder, files, address, namespace, guard_cap, skew):
+def _main(folder, files, address, namespace, guard_cap, skew, drain_cap):
     sys.stderr = (folder / "worker.log").open("a", buffering=1)
     process.log_as_json()
     _inject(folder)
     _skew_clock(skew)
 
     async def serve():
-        plugin = ChangeoverPlugin(namespaces=[namespace], guard_cap=guard_cap, cluster=kubeconfig.require(files=files))
+        plugin = ChangeoverPlugin(
+            namespaces=[namespace], guard_cap=guard_cap, drain_cap=drain_cap, cluster=kubeconfig.require(files=files)
+        )
         await process.run(process.make_worker(await Client.connect(address), namespace, plugin), process.on_signal())
 
     asyncio.run(serve())
 
 
-def start(folder, files, address, namespace, guard_cap=60, skew=0):
-    worker = FORKS.Process(target=_main, args=(folder, files, address, namespace, guard_cap, skew), daemon=True)
+def start(folder, files, address, namespace, guard_cap, skew, drain_cap):
+    worker = FORKS.Process(
+        target=_main, args=(folder, files, address, namespace, guard_cap, skew, drain_cap), daemon=True
+    )
     worker.start()
     return worker

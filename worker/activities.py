@@ -34,7 +34,7 @@ class Activities:
         self._temporal_id: str | None = None
 
     def all(self) -> list[Callable[..., Any]]:
-        return [FleetActivities(self._kube).select, *firings.ACTIVITIES, *map(self._define, ACTIVITIES)]
+        return [*FleetActivities(self._kube).all(), *firings.ACTIVITIES, *map(self._define, ACTIVITIES)]
 
     def _define[In: BaseModel, Out](self, ours: Activity[In, Out]) -> Callable[..., Any]:
         async def run(op: Operation, order: In) -> Reply[Out]:

@@ -14,7 +14,7 @@ from changeover.worker.activities import Activities
 from changeover.worker.input_check import InputCheck
 from changeover.worker.loops import Loops
 from changeover.worker.upgrade import take_over_old_runs
-from changeover.workflows import fleet, guard, recover, restart, resume, rollout, scheduled, suspend
+from changeover.workflows import evacuate, fleet, guard, recover, restart, resume, rollout, scheduled, suspend, timer
 
 WORKFLOWS = [
     suspend.Suspend,
@@ -22,25 +22,30 @@ WORKFLOWS = [
     restart.Restart,
     rollout.Rollout,
     guard.Guard,
+    timer.Timer,
     fleet.Fleet,
+    evacuate.Evacuate,
     scheduled.Scheduled,
     recover.Recover,
 ]
 
 
-def with_kinds_passed_through(runner: WorkflowRunner | None) -> WorkflowRunner:
-    """Checking a request imports the adapters, which the sandbox would otherwise load again for every run."""
+_SHARED_BY_RUNS = ("changeover.kinds", "changeover.workflows.steps", "changeover.workflows.operation")
+"""They keep no state, so the sandbox need not load them again for every run. Checking a request imports the first."""
+
+
+def with_shared_modules(runner: WorkflowRunner | None) -> WorkflowRunner:
     runner = runner or SandboxedWorkflowRunner()
     if not isinstance(runner, SandboxedWorkflowRunner):
         return runner
-    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules("changeover.kinds"))
+    return replace(runner, restrictions=runner.restrictions.with_passthrough_modules(*_SHARED_BY_RUNS))
 
 
 class ChangeoverPlugin(SimplePlugin):
     """Pass it to `Worker(..., plugins=[ChangeoverPlugin()])`.
 
     `namespaces` limits the worker to those. `guard_cap` is the most seconds that a guarded job gets to save when
-    someone else suspends it, and None turns the guard off.
+    someone else suspends it, and None turns the guard off. `drain_cap` is the most seconds that it may block a drain.
     """
 
     def __init__(
@@ -48,18 +53,19 @@ class ChangeoverPlugin(SimplePlugin):
         *,
         namespaces: Sequence[str] = (),
         guard_cap: float | None = 60,
+        drain_cap: float = 1800,
         cluster: kubeconfig.Cluster | None = None,
         aliases: Sequence[str] = (),
     ) -> None:
         self.kube = Kube(cluster or kubeconfig.require(), namespaces, aliases)
-        self.loops = Loops(self.kube, self.scopes, guard_cap)
+        self.loops = Loops(self.kube, self.scopes, guard_cap, drain_cap)
         activities = Activities(self.kube).all()
         super().__init__(
             "changeover",
             workflows=WORKFLOWS,
             activities=activities,
             interceptors=[InputCheck()],
-            workflow_runner=with_kinds_passed_through,
+            workflow_runner=with_shared_modules,
         )
 
     def scopes(self) -> list[str]:

@@ -13,6 +13,7 @@ with workflow.unsafe.imports_passed_through():
     from changeover.api.errors import Failed, Refused
     from changeover.api.requests import ObjectRequest, StartOptions
     from changeover.api.results import CanaryStep, Data, Status
+    from changeover.execution.activity import Activity
     from changeover.lock.held import LockLost
     from changeover.lock.record import Claim, Operation, Phase, Requester
     from changeover.records import Plan, Start
@@ -49,10 +50,15 @@ class OperationWorkflow(Steps):
         self.woken = True
 
     @asynccontextmanager
-    async def locked(self, request: ObjectRequest) -> AsyncIterator[Plan]:
-        """Gives the plan. If the body fails or is cancelled before its commit point, the lock's cleanups undo it."""
+    async def locked(self, request: ObjectRequest, after: Activity[Data, None] | None = None) -> AsyncIterator[Plan]:
+        """Gives the plan. If the body fails or is cancelled before its commit point, the lock's cleanups undo it.
+
+        `after` is a check that must pass first, which is waited for without the lock.
+        """
         self._accept(request)
         try:
+            if after:
+                await self.poll(after, Data())
             yield await self._lock_and_plan(request)
         except (Refused, Failed, Cancelled) as error:
             await self._give_up(error)
@@ -69,7 +75,7 @@ class OperationWorkflow(Steps):
             claim=own_claim(), action=request.action, target=request.target, namespace=request.namespace
         )
         self.begin(operation)
-        self.requester, self._is_recorded = Requester(by=request.by, staged=request.staged), False
+        self.requester, self._is_recorded = Requester.of(request, operation.claim), False
         if given := [f for f in request.private if f != "checkpoint_command" and getattr(request, f, None)]:
             message = f"{given[0]} may hold secrets, which do not belong in Temporal; name a Secret in `staged`"
             raise ApplicationError(message, type="Refused", non_retryable=True)
@@ -139,6 +145,8 @@ class OperationWorkflow(Steps):
         if self.phase is not Phase.QUEUED:  # an operation that never had the lock has nothing that must be recorded
             self.enter(Phase.COMMITTED)
         with suppress(Refused, Failed, Cancelled):
-            await self.do(
-                lock.release_lock, lock.Outcome(result=self.result, requester=self.requester, uid=request.uid)
-            )
+            outcome = lock.Outcome(result=self.result, requester=self.requester, uid=request.uid)
+            stale_timers = await self.do(lock.release_lock, outcome) or []
+            parent = workflow.info().parent
+            for timer in (timer for timer in stale_timers if not parent or timer != parent.workflow_id):
+                await self.try_to(workflow.get_external_workflow_handle(timer).cancel())

@@ -1,7 +1,5 @@
 """Resume. A resumed TrainJob runs the images that it was created with."""
 
-import asyncio
-
 from temporalio import workflow
 
 from changeover.workflows.operation import OperationWorkflow
@@ -13,7 +11,7 @@ with workflow.unsafe.imports_passed_through():
     from changeover.api import requests
     from changeover.api.errors import Failed, Refused
     from changeover.api.results import Data, Result, Stopped
-    from changeover.lock.cleanups import AdoptRuntime, AwaitLastRun, ClearFailure, Unsuspend
+    from changeover.lock.cleanups import AdoptRuntime, AwaitLastRun, ClearFailure, SetImage, Unsuspend
     from changeover.lock.facts import Unsuspended
     from changeover.lock.record import Phase
     from changeover.records import Start
@@ -43,6 +41,8 @@ async def start_run(op: OperationWorkflow, start: Start) -> Unsuspended:
         await op.do(resume.clear_failure, ClearFailure(start=start))
     await op.wait(resume.await_last_run, AwaitLastRun(start=start))
     op.commit()
+    if start.image:
+        await op.do(resume.set_image, SetImage(start=start))
     if start.adopt is not None:
         await op.do(resume.adopt_runtime, AdoptRuntime(start=start))
     return await op.do(resume.unsuspend, Unsuspend(start=start))  # notes the images, and refuses a replaced JobSet
@@ -87,8 +87,7 @@ async def tell_fleet_that_it_waits(op: OperationWorkflow) -> None:
     """So that the fleet starts another in its place."""
     if (parent := workflow.info().parent) and workflow.memo_value("fleet", False):
         fleet = workflow.get_external_workflow_handle(parent.workflow_id)
-        sent = asyncio.gather(fleet.signal("waiting", op.operation.uid), return_exceptions=True)
-        await op.until(sent.done)
+        await op.try_to(fleet.signal("waiting", op.operation.uid))
 
 
 async def suspend_again(op: OperationWorkflow) -> bool:

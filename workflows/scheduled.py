@@ -7,7 +7,7 @@ from temporalio import workflow
 from temporalio.common import RetryPolicy
 from temporalio.exceptions import ApplicationError
 
-from changeover.workflows.fleet import ask
+from changeover.workflows.many import ask
 
 with workflow.unsafe.imports_passed_through():
     from changeover.activities import firings

@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timedelta
 
 from temporalio import workflow
@@ -117,6 +117,11 @@ class Steps:
         await self.until(lambda: self.woken or self._is_cancelled(), seconds)
         self.woken = False
         self._raise_if_cancelled()
+
+    async def try_to(self, call: Awaitable[object]) -> None:
+        """For a call to another workflow, which may have ended, or have been started already."""
+        sent = asyncio.gather(call, return_exceptions=True)
+        await self.until(sent.done)
 
     async def until(self, condition: Callable[[], bool], timeout: float = math.inf) -> None:
         """Every wait of the workflow is here, so this is where Temporal's cancel arrives. It is only noted."""

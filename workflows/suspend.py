@@ -3,6 +3,7 @@
 from temporalio import workflow
 
 from changeover.workflows.operation import OperationWorkflow
+from changeover.workflows.timer import start_timer
 
 with workflow.unsafe.imports_passed_through():
     from changeover.activities import prepare, suspend
@@ -17,13 +18,14 @@ class Suspend(OperationWorkflow):
     @workflow.run
     async def run(self, request: requests.Suspend) -> Result:
         async with self.locked(request) as plan:
+            await start_timer(self, will_stop=bool(plan.stop))
             if plan.stop:
                 await get_ready_to_stop(self, plan.stop, request)
                 await stop_run(self, plan.stop)
         return self.result
 
 
-async def get_ready_to_stop(op: OperationWorkflow, stop: Stop, request: requests.Suspend) -> None:
+async def get_ready_to_stop(op: OperationWorkflow, stop: Stop, request: requests.StopRequest) -> None:
     """Until the commit point, a refusal or a cancel leaves the job running."""
     if stop.notice == "jobs":
         stop.saving = await op.wait(prepare.prepare_notice, prepare.Prepare(stop=stop, request=request))

@@ -18,14 +18,20 @@ from temporalio.service import RPCError
 
 from changeover import names
 from changeover.api.errors import Failed, Refused
-from changeover.api.requests import Fleet, ObjectRequest, Request
+from changeover.api.requests import Evacuate, Fleet, ObjectRequest, Request, SuspendOptions
 from changeover.api.results import FleetResult, Result, Status
 from changeover.kube import kubeconfig
+from changeover.kube.whoami import kubernetes_user
 from changeover.objects import now
+from changeover.words import some
 
 if TYPE_CHECKING:
     from changeover.embedded.home import Home
 
+NEEDS_TEMPORAL = (
+    "needs a Temporal and a worker that stay up, and the embedded ones exit when idle; "
+    "set TEMPORAL_ADDRESS, and run `changeover worker`"
+)
 _UNREADABLE = "cannot be read by this client; give `Changeover` one with the worker's data converter"
 
 
@@ -165,17 +171,24 @@ class Changeover:
     @overload
     async def run(self, request: ObjectRequest) -> Result: ...
     @overload
-    async def run(self, request: Fleet) -> FleetResult: ...
-    async def run(self, request: ObjectRequest | Fleet) -> Result | FleetResult:
+    async def run(self, request: Fleet | Evacuate) -> FleetResult: ...
+    async def run(self, request: ObjectRequest | Fleet | Evacuate) -> Result | FleetResult:
         """Starts an operation and waits for it. Raises Refused or Failed."""
         return await (await self.start(request)).result()
 
     @overload
     async def start(self, request: ObjectRequest) -> Handle[Result]: ...
     @overload
-    async def start(self, request: Fleet) -> Handle[FleetResult]: ...
-    async def start(self, request: ObjectRequest | Fleet) -> Handle[Result] | Handle[FleetResult]:
+    async def start(self, request: Fleet | Evacuate) -> Handle[FleetResult]: ...
+    async def start(self, request: ObjectRequest | Fleet | Evacuate) -> Handle[Result] | Handle[FleetResult]:
+        if self._home and isinstance(request, SuspendOptions) and request.ends(now()):
+            raise Refused(f"a timer {NEEDS_TEMPORAL}")
+        if self.cluster and not request.by and (user := await kubernetes_user(self.cluster)):
+            request = request.model_copy(update={"by": user})
         request = self.complete(request)
+        if isinstance(request, Evacuate):
+            summary = f"evacuate {some(request.nodes) or request.selector}"[:200]
+            return await self._start(request, "evacuate/nodes", summary, FleetResult)
         if isinstance(request, Fleet):
             scope = "all namespaces" if request.all_namespaces else request.namespace
             summary = f"{request.operation} a fleet in {scope}"

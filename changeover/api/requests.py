@@ -2,12 +2,14 @@
 
 import re
 from contextlib import suppress
+from datetime import datetime, timedelta
 from typing import Annotated, Any, ClassVar, Literal, Self
 from urllib.parse import unquote
 
 import durationpy
 from pydantic import (
     AfterValidator,
+    AwareDatetime,
     BaseModel,
     BeforeValidator,
     ConfigDict,
@@ -25,6 +27,7 @@ from changeover.api.errors import Refused
 from changeover.words import some
 
 LARGEST_FLEET = 3000
+LARGEST_EVACUATION = 1000
 LARGEST_TEXT = 256 * 1024
 SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "USR1": 10, "USR2": 12, "TERM": 15}
 """With their numbers on Linux, where the job runs."""
@@ -117,7 +120,7 @@ def _signal(text: str) -> str:
 
 
 def _one_line(text: str) -> str:
-    if not text.strip() or len(text.strip().splitlines()) > 1:
+    if not text.strip() or not text.strip().replace("\t", " ").isprintable():
         raise ValueError("give a part of one line")
     return text.strip()
 
@@ -149,6 +152,7 @@ Signal = Annotated[str, AfterValidator(_signal)]
 Path = Annotated[str, AfterValidator(_path)]
 Text = Annotated[str, Field(min_length=1, max_length=LARGEST_TEXT)]
 Short = Annotated[str, Field(min_length=1, max_length=1000)]
+Image = Annotated[str, Field(pattern=r"^[a-zA-Z0-9][a-zA-Z0-9_.:/@-]*$", max_length=500)]
 Method = Annotated[Literal["GET", "HEAD", "POST", "PUT", "OPTIONS"], BeforeValidator(_upper)]
 
 
@@ -256,9 +260,32 @@ class StepOptions(Model):
         return self
 
 
-class Suspend(ObjectRequest, StopOptions):
-    action = "suspend"
+class SuspendOptions(Model):
+    resume_after: Annotated[float, Field(gt=0, le=366 * 86400, strict=True), BeforeValidator(_seconds)] | None = None
+    """Resume by itself after this long. It needs a configured Temporal."""
+    until: AwareDatetime | None = None
+    """Resume by itself at this time, such as 18:00 or 2027-03-01T08:00. In JSON, with its offset from UTC."""
+    reason: Annotated[Short, AfterValidator(_one_line)] | None = None
+    """Why, for `changeover list` to show."""
 
+    @model_validator(mode="after")
+    def _one_end(self) -> Self:
+        if self.resume_after and self.until:
+            raise ValueError("give --for or --until, not both")
+        return self
+
+    def ends(self, asked_at: datetime) -> datetime | None:
+        return asked_at + timedelta(seconds=self.resume_after) if self.resume_after else self.until
+
+
+class RestartOptions(Model):
+    when_idle: StrictBool = False
+    """Wait until a RayCluster has no running job."""
+    image: Image | None = None
+    """Give a RayCluster this image, between its stop and its start."""
+
+
+class StopRequest(ObjectRequest, StopOptions):
     checkpoint_command: Text | None = None
     """Run this in the Ray cluster first. If it fails, the job keeps running."""
 
@@ -270,15 +297,35 @@ class Suspend(ObjectRequest, StopOptions):
         return self
 
 
+class Suspend(StopRequest, SuspendOptions):
+    action = "suspend"
+
+    in_fleet: StrictBool = False
+    """If so, an object that was already suspended for good is given no timer."""
+
+
 class Resume(ObjectRequest, StartOptions):
     action = "resume"
 
+    timer: Short | None = None
+    """Only if this is still the id of the object's timer."""
 
-class Restart(Suspend, StartOptions, StepOptions):
+
+class Timer(ObjectRequest):
+    """Resumes an object at a time. Only a suspend starts this."""
+
+    action = "timer"
+
+    until: AwareDatetime
+
+
+class Restart(StopRequest, StartOptions, RestartOptions, StepOptions):
     action = "restart"
 
     revive: StrictBool = True
     """Also restart it if it has failed. A fleet never does."""
+    nodes: list[Name] = Field(default=[], max_length=LARGEST_EVACUATION)
+    """Only to leave this cordoned node: do nothing if it has no pod there, and of a RayService move the least."""
 
 
 class Checks(Model):
@@ -330,7 +377,7 @@ class Checks(Model):
 class Rollout(ObjectRequest, StepOptions, Checks):
     action = "rollout"
 
-    image: Annotated[str, Field(pattern=r"^[a-zA-Z0-9][a-zA-Z0-9_.:/@-]*$", max_length=500)] | None = None
+    image: Image | None = None
     """Run Ray from this image."""
     patch: Text | None = None
     """A JSON merge patch or JSON patch for the RayService, as JSON or YAML."""
@@ -358,11 +405,17 @@ class Guard(ObjectRequest, GuardOptions):
     action = "guard"
 
 
-MEMBER_OPTIONS = {*StopOptions.model_fields, *StartOptions.model_fields, *StepOptions.model_fields}
+MEMBER_OPTIONS = {
+    *StopOptions.model_fields,
+    *StartOptions.model_fields,
+    *StepOptions.model_fields,
+    *SuspendOptions.model_fields,
+    *RestartOptions.model_fields,
+}
 """The fields that a fleet passes on to each of its objects."""
 
 
-class Fleet(Request, StopOptions, StartOptions, StepOptions):
+class Fleet(Request, StopOptions, StartOptions, SuspendOptions, RestartOptions, StepOptions):
     action = "fleet"
 
     operation: Literal["suspend", "resume", "restart"]
@@ -395,10 +448,33 @@ class Fleet(Request, StopOptions, StartOptions, StepOptions):
         given = self.model_dump(include={*MEMBER_OPTIONS, "by"}, exclude_defaults=True)
         if stray := given.keys() - model.model_fields.keys():
             raise ValueError(f"{', '.join(sorted(stray))} does not apply to {self.operation}")
-        given |= {"revive": False} if model is Restart else {}
+        given |= {"restart": {"revive": False}, "suspend": {"in_fleet": True}}.get(self.operation, {})
         if not target.startswith("rayservice/"):
             given = {field: value for field, value in given.items() if field not in StepOptions.model_fields}
         return model.parse({"target": target, "namespace": namespace, "uid": uid, **given})
+
+
+class Evacuate(Request, StopOptions):
+    action = "evacuate"
+
+    nodes: list[Name] = Field(default=[], max_length=LARGEST_EVACUATION)
+    selector: str = Field(default="", max_length=4000)
+    """Evacuate the nodes with these labels."""
+    deadline: Seconds | None = None
+    """Fit every wait into this time. A job with no checkpoint by then is stopped anyway, as `forced`."""
+    suspend_if_no_room: StrictBool = False
+    """Suspend work that has no room elsewhere, instead of leaving it running."""
+    concurrency: StrictInt = Field(default=20, ge=1, le=200)
+    """How many to move at once."""
+    only: list[Short] | None = Field(default=None, max_length=LARGEST_EVACUATION)
+    """The UIDs of the objects that a person approved. Any other is left alone."""
+
+    @model_validator(mode="after")
+    def _has_nodes(self) -> Self:
+        if bool(self.nodes) == bool(self.selector.strip()):
+            raise ValueError("name the nodes, or give a selector (-l), but not both")
+        Suspend.parse({"target": "rayjob/any", **self.model_dump(include=set(StopOptions.model_fields))})
+        return self
 
 
 REQUESTS: dict[str, type[ObjectRequest]] = {m.action: m for m in (Suspend, Resume, Restart, Rollout, Guard)}

@@ -1,6 +1,6 @@
 """What operations return. A result says only what was seen."""
 
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
@@ -134,6 +134,10 @@ class Result(Data):
     stopped: Stopped | None = None
     started: Started | None = None
     rolled: Rolled | None = None
+    old_image: str | None = None
+    """What a RayCluster ran before `restart --image`."""
+    resumes_at: datetime | None = None
+    """When a timer will resume it."""
 
     def json_value(self) -> dict[str, Any]:
         return self.model_dump(mode="json", exclude_none=True)
@@ -143,7 +147,8 @@ class Result(Data):
 
     def finish(self, at: datetime) -> None:
         """Completes the summary. Lost work is in it whatever else has happened."""
-        story = self.story() if self.lost_work or not self.summary else ""
+        self.resumes_at = self.resumes_at if self.outcome in ("done", "forced", "unchanged") else None
+        story = self.story() if self.lost_work or self.resumes_at or not self.summary else ""
         self.finished_at, self.summary = at, "; ".join(filter(None, [story, self.summary]))
 
     @property
@@ -172,6 +177,10 @@ class Result(Data):
             parts.append(f"{count(stopped.pods, 'pod')} gone, {count(stopped.gpus, 'GPU')} freed")
         if self.started and self.started.running_at:
             parts.append(f"running on {count(self.started.pods, 'pod')}")
+        if self.old_image:
+            parts.append(f"its old image was {self.old_image}")
+        if self.resumes_at:
+            parts.append(f"it resumes at {self.resumes_at.astimezone(UTC):%Y-%m-%d %H:%M:%S} UTC")
         return "; ".join(parts)
 
 
@@ -189,6 +198,24 @@ class Status(Data):
     """For a rollout, the two versions' requests so far."""
 
 
+class Listed(Data):
+    """One line of `changeover list`."""
+
+    namespace: str
+    target: str
+    state: str
+    gpus: int
+    """Those that its pods hold."""
+    operation: str | None = None
+    """The one that has its lock."""
+    waiting_for: str | None = None
+    suspended_by: str | None = None
+    """The Kubernetes user who asked."""
+    suspended_at: datetime | None = None
+    reason: str | None = None
+    until: datetime | None = None
+
+
 class Member(Data):
     """One object of a fleet."""
 
@@ -196,7 +223,7 @@ class Member(Data):
     namespace: str
     uid: str
     outcome: str = "pending"
-    """A result's outcome, or pending, running, skipped or not started."""
+    """A result's outcome, or pending, running, skipped, not started or no room."""
     summary: str = ""
 
 
@@ -205,6 +232,10 @@ class FleetResult(Data):
     members: list[Member] = []
     halted: str | None = None
     """Why some objects were not started."""
+    nodes: list[str] = []
+    """For an evacuation."""
+    other_pods: list[str] = []
+    """Those on an evacuation's nodes that are not ours to move, as NAMESPACE/NAME. The first thousand."""
 
     @property
     def failures(self) -> int:

@@ -18,7 +18,9 @@ _COMMANDS = {
     "promote": ("rollout", "Let a paused rollout go on"),
     "abort": ("rollout", "Cancel an object's operation, and go back"),
     "undo": ("rollout", "Return a RayService to the spec before its last rollout"),
+    "evacuate": ("evacuate", "Move the work off some nodes"),
     "schedule": ("schedule", "Suspend and resume a fleet by the clock"),
+    "list": ("listing", "Show every workload: its state, its GPUs, and who suspended it"),
     "status": ("inspect", "Show an object's state, and what is working on it"),
     "history": ("inspect", "List an object's past operations"),
     "logs": ("inspect", "Print a job's last log lines from before the suspend"),
@@ -31,9 +33,12 @@ _COMMANDS = {
     "completion": ("local", "Print a shell's completion script"),
 }
 
+_PYTHON_NAMES = {"list": "list_"}
+
 EXIT_STATUSES = {
     0: "Done, or already done",
-    1: "Failed, or still waiting; for a fleet, a member that failed or was refused, or a halt; for doctor, any finding",
+    1: "Failed, or still waiting; for a fleet or an evacuation, a halt, or a member that failed, was refused or has no "
+    "room; for doctor, any finding",
     2: "Refused, with nothing changed",
     3: "Forced: it ended, but work may be lost, or requests were cut at a deadline that you did not set",
     130: "Ctrl-C ended the command. An operation that it had started carries on.",
@@ -48,7 +53,9 @@ class _Lazy(click.Group):
         if cmd_name not in _COMMANDS:
             return None
         module, summary = _COMMANDS[cmd_name]
-        command: click.Command = getattr(import_module(f"changeover.cli.{module}"), cmd_name)
+        command: click.Command = getattr(
+            import_module(f"changeover.cli.{module}"), _PYTHON_NAMES.get(cmd_name, cmd_name)
+        )
         command.short_help = summary
         command.help = command.help or f"{summary}."
         return command

@@ -26,24 +26,31 @@ _FIRST = ("failed", "refused", "forced", "running")
 
 async def submit_fleet(call: Invocation, request: Fleet, *, dry_run: bool, no_wait: bool, yes: bool) -> int:
     if dry_run or not yes:
-        members = await _plan(call, request)
+        plan = FleetResult(operation=request.operation, members=await _plan(call, request))
         if dry_run:
-            call.answer(FleetResult(operation=request.operation, members=members), _table(members))
+            call.answer(plan, table(plan))
             return 0
-        show.tell(_table(members))
-        if todo := sum(member.outcome == "pending" for member in members):
-            if not sys.stdin.isatty():
-                raise Refused("there is no terminal to ask on; pass --yes")
-            if not click.confirm(f"{request.operation.title()} {count(todo, 'object')}?", err=True):
-                raise Refused("not confirmed")
-        request.only = [member.uid for member in members if todo or member.outcome != "refused"]
-    handle = await (await call.client()).start(request)
+        show.tell(table(plan))
+        if todo := plan.count("pending"):
+            confirm(f"{request.operation.title()} {count(todo, 'object')}?")
+        request.only = [member.uid for member in plan.members if todo or member.outcome != "refused"]
+    return await follow(call, await (await call.client()).start(request), no_wait)
+
+
+def confirm(question: str) -> None:
+    if not sys.stdin.isatty():
+        raise Refused("there is no terminal to ask on; pass --yes")
+    if not click.confirm(question, err=True):
+        raise Refused("not confirmed")
+
+
+async def follow(call: Invocation, handle: Handle[FleetResult], no_wait: bool) -> int:
     show.started(call, handle, no_wait)
     if no_wait:
         return 0
     result = await _watch(handle)
-    call.answer(result, f"{_table(result.members)}\n{_tally(result)}")
-    if result.halted or result.failures > result.count("forced"):
+    call.answer(result, f"{table(result)}\n{_tally(result)}")
+    if result.halted or result.failures > result.count("forced") or result.count("no room", "not started"):
         return 1
     return show.FORCED if result.failures else 0
 
@@ -88,9 +95,14 @@ async def _watch(handle: Handle[FleetResult]) -> FleetResult:
                     if not console.is_terminal:
                         show.tell(_tally(state))
     except asyncio.CancelledError:
-        show.tell(f"It carries on. To start nothing more: temporal workflow cancel -w {handle.id}")
+        show.tell(f"It carries on. To cancel it: temporal workflow cancel -w {handle.id}")
         raise
     return result.result()
+
+
+def table(result: FleetResult) -> str:
+    others = [f"pod {pod} is not ours to move, and is left alone" for pod in result.other_pods]
+    return "\n".join([_table(result.members), *others])
 
 
 def _table(members: list[Member]) -> str:

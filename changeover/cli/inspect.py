@@ -33,18 +33,21 @@ async def status(call: Invocation, words: tuple[str, ...]) -> None:
     call.answer(report, "\n".join(lines))
 
 
+def state_in_words(s: Snapshot) -> str:
+    """It tells apart the ways in which an object can have no pods."""
+    if (state := kind_of(s.target["kind"]).state(s)) != "suspended":
+        return state
+    if s.pods:
+        return "suspending"
+    if s.workload and not paused(s):
+        return "admitted but stuck" if kueue.admitted(s) else "waiting for quota"
+    return state if is_suspended(s.target) else "stuck"
+
+
 def _report(s: Snapshot, record: LockRecord | None, now: datetime) -> Obj:
-    state: str = kind_of(s.target["kind"]).state(s)
+    state = state_in_words(s)
     late = (pod for pod in s.pods if pods.has_no_room(pod) or (state == "starting" and not pods.ready(pod)))
-    waiting = some(map(pods.why_not_ready, late))
-    if state == "suspended" and s.pods:
-        state = "suspending"
-    elif state == "suspended" and s.workload and not paused(s):
-        state, waiting = (
-            ("admitted but stuck", "") if kueue.admitted(s) else ("waiting for quota", kueue.why_waiting(s))
-        )
-    elif state == "suspended" and not is_suspended(s.target):
-        state = "stuck"
+    waiting = kueue.why_waiting(s) if state == "waiting for quota" else some(map(pods.why_not_ready, late))
     holder, last = record and record.holder, record.past[-1] if record and record.past else None
     began = span(max(0, (now - holder.claim.joined).total_seconds())) if holder and holder.claim.joined else ""
     return {

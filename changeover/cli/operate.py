@@ -67,7 +67,7 @@ def _operation(model: type[ObjectRequest]) -> click.Command:
         *flags(model),
         DRY_RUN,
         NO_WAIT,
-        *flags(Fleet, without=Restart.model_fields),
+        *flags(Fleet, without={*Restart.model_fields, *MEMBER_OPTIONS}),
         click.Option(["-y", "--yes"], is_flag=True, help="Do not ask before acting on a fleet."),
         name=model.action,
     )
@@ -84,6 +84,8 @@ def _operation(model: type[ObjectRequest]) -> click.Command:
             raise Refused("name an object as KIND/NAME, or a fleet with -l SELECTOR or --all")
         if "checkpoint_command" in fields:
             raise Refused("for a fleet, give each job the annotation changeover.io/checkpoint-command")
+        if "nodes" in fields:
+            raise Refused("to move everything off a node, use `changeover evacuate`")
         from changeover.cli.fleet import submit_fleet
 
         request = Fleet.parse(fields | {"operation": model.action, "kinds": words[0].split(",") if words else []})

@@ -3,9 +3,11 @@
 import asyncio
 import functools
 import json
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from datetime import date, datetime, time, timedelta
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, get_args, get_origin
 
@@ -36,8 +38,11 @@ _NOT_FLAGS = {
     "only",
     "unattended",
     "revive",
+    "timer",
+    "in_fleet",
 }
 _SHORT = {"selector": "-l", "all_namespaces": "-A"}
+_RENAMED = {"resume_after": "--for", "nodes": "--node"}
 
 OBJECT = click.Argument(["words"], nargs=-1, required=True, metavar="KIND/NAME")
 NO_WAIT = click.Option(["--no-wait"], is_flag=True, help="Return once it has been started.")
@@ -49,23 +54,35 @@ def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.P
     fields = {name: field for model in models for name, field in model.model_fields.items()}
     made: list[click.Parameter] = []
     for name in (name for name in fields if name not in {*_NOT_FLAGS, *without}):
-        field, flag = fields[name], f"--{name.replace('_', '-')}"
+        field, flag = fields[name], _RENAMED.get(name, f"--{name.replace('_', '-')}")
         text, default = field.description or "", field.default
         settings: dict[str, Any] = {"default": None}
         if field.annotation is bool:
             settings["is_flag"], flag = True, f"{flag}/--no-{flag[2:]}" if default else flag
         elif name == "selector":  # each -l narrows the fleet
             settings = {"multiple": True, "callback": lambda _ctx, _option, given: ",".join(given) if given else None}
+        elif name == "until":
+            settings |= {"metavar": "TIME", "callback": lambda _ctx, _option, given: given and _moment(given)}
         elif get_origin(field.annotation) is list:
             settings = {"multiple": True}
-        elif name.endswith(("timeout", "bake", "loss", "time", "wait")):
+        elif name.endswith(("timeout", "bake", "loss", "time", "wait", "after", "deadline")):
             settings["metavar"], default = "DURATION", default and span(default).replace(" min", "m")
         elif field.annotation is int or any(int in get_args(part) for part in get_args(field.annotation)):
             settings["type"] = int
         if default and not isinstance(default, bool) and not field.is_required():
             text += f"  [default: {default}]"
-        made.append(click.Option([*filter(None, [_SHORT.get(name)]), flag], help=text, **settings))
+        made.append(click.Option([*filter(None, [_SHORT.get(name)]), flag, name], help=text, **settings))
     return made
+
+
+def _moment(text: str) -> datetime:
+    """In this machine's time zone unless it names one. A time of day is the next such."""
+    with suppress(ValueError):
+        if re.fullmatch(r"\d?\d:\d\d(:\d\d)?", text.strip()):
+            today = datetime.combine(date.today(), time.fromisoformat(re.sub(r"^(?=\d:)", "0", text.strip())))
+            return (today if today > datetime.now() else today + timedelta(days=1)).astimezone()
+        return datetime.fromisoformat(text.strip().upper()).astimezone()
+    raise Refused(f"--until: {text[:40]!r} is not a time, such as 18:00 or 2027-03-01T08:00")
 
 
 def given(values: dict[str, Any]) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from pydantic import BaseModel
 
 from changeover import names
 from changeover.api.requests import ANNOTATED, Checks, StopOptions
-from changeover.api.results import FleetResult, Result
+from changeover.api.results import FleetResult, Listed, Result
 from changeover.cli import EXIT_STATUSES, KUBE_OPTIONS, main
 from changeover.cli.options import OUTPUT
 
@@ -90,7 +90,7 @@ def _type(hint: Any, models: list[type[BaseModel]]) -> str:
 
 
 def _results() -> Iterator[str]:
-    models: list[type[BaseModel]] = [Result, FleetResult]
+    models: list[type[BaseModel]] = [Result, FleetResult, Listed]
     for model in models:  # which grows
         texts = _docstrings(model)
         yield f"### {model.__name__}"
@@ -115,7 +115,7 @@ def page() -> str:
         "You set these on your own objects. All but the first are annotations.",
         _table(("Key", ""), _annotations()),
         "## Results",
-        "`-o json`, the Python client and the workflows give a Result for one object, and a FleetResult for a fleet.\n"
+        "`-o json`, the Python client and the workflows give a Result for one object, and a FleetResult for several.\n"
         "Durations are in seconds. A field with no value may be left out.",
         *_results(),
     ]

@@ -5,9 +5,9 @@ from typing import Any
 import click
 
 from changeover.api import schedules
-from changeover.api.client import Changeover, connect_configured, task_queue
+from changeover.api.client import NEEDS_TEMPORAL, Changeover, connect_configured, task_queue
 from changeover.api.errors import Refused
-from changeover.api.requests import Fleet, Request, StepOptions
+from changeover.api.requests import Fleet, Request, RestartOptions, StepOptions, SuspendOptions
 from changeover.api.schedules import Schedule
 from changeover.cli import show
 from changeover.cli.options import Invocation, command, flags, given
@@ -19,16 +19,17 @@ _NAME = click.Argument(["name"])
 async def _client(call: Invocation) -> Changeover:
     if temporal := await connect_configured():
         return Changeover(temporal, task_queue=task_queue(), cluster=call.cluster)
-    raise Refused(
-        "a schedule needs a Temporal and a worker that stay up, and the embedded ones exit when idle; "
-        "set TEMPORAL_ADDRESS, and run `changeover worker`"
-    )
+    raise Refused(f"a schedule {NEEDS_TEMPORAL}")
 
 
 @command(
     _NAME,
     click.Argument(["kinds"], required=False, metavar="[KIND,...]"),
-    *flags(Schedule, Fleet, without=["name", *StepOptions.model_fields]),
+    *flags(
+        Schedule,
+        Fleet,
+        without=["name", *StepOptions.model_fields, *SuspendOptions.model_fields, *RestartOptions.model_fields],
+    ),
 )
 async def create(call: Invocation, kinds: str | None, **values: Any) -> None:
     """Create a schedule for the objects that a selector matches when it fires."""

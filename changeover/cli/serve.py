@@ -30,6 +30,16 @@ _CAP = click.Option(
 )
 
 
+_DRAIN_CAP = click.Option(
+    ["--drain-cap"],
+    envvar="CHANGEOVER_DRAIN_CAP",
+    default="30m",
+    show_default=True,
+    metavar="DURATION",
+    help="The most time for which the guard's disruption budget blocks a drain.",
+)
+
+
 def _namespaces(call: Invocation, listed: str) -> list[str]:
     names = [name.strip() for name in listed.split(",") if name.strip()] or list(filter(None, [call.given_namespace]))
     return [Request.parse({"namespace": name}).namespace for name in names]
@@ -42,11 +52,17 @@ def _cap(text: str) -> float:
 @command(
     _NAMESPACES,
     _CAP,
+    _DRAIN_CAP,
     click.Option(["--listen"], metavar="[HOST]:PORT", help="Serve /healthz, /readyz and /metrics here."),
     click.Option(["--cluster-alias"], multiple=True, help="Another fingerprint by which users know this cluster."),
 )
 async def worker(
-    call: Invocation, namespaces: str, guard_cap: str, listen: str | None, cluster_alias: tuple[str, ...]
+    call: Invocation,
+    namespaces: str,
+    guard_cap: str,
+    drain_cap: str,
+    listen: str | None,
+    cluster_alias: tuple[str, ...],
 ) -> None:
     from changeover.api.client import connect_configured, task_queue
     from changeover.worker import process
@@ -59,6 +75,7 @@ async def worker(
     plugin = ChangeoverPlugin(
         namespaces=_namespaces(call, namespaces),
         guard_cap=_cap(guard_cap),
+        drain_cap=_cap(drain_cap),
         cluster=cluster,
         aliases=cluster_alias,
     )
@@ -78,11 +95,12 @@ async def worker(
         ["--expired"], is_flag=True, help="Whatever no workflow is working on: operations, finalizers, gates."
     ),
     click.Option(
-        ["--all", "everything"], is_flag=True, help="Every operation, finalizer and gate, the guard's included."
+        ["--all", "everything"], is_flag=True, help="Every operation, finalizer, gate and budget, the guard's included."
     ),
     click.Option(["-A", "--all-namespaces"], is_flag=True, help="Look in every namespace."),
     _NAMESPACES,
     _CAP,
+    _DRAIN_CAP,
 )
 async def release(
     call: Invocation,
@@ -93,10 +111,11 @@ async def release(
     all_namespaces: bool,
     namespaces: str,
     guard_cap: str,
+    drain_cap: str,
 ) -> int:
     from changeover.kube.snapshot import find
     from changeover.lock.problems import Problem, isolated
-    from changeover.lock.sweep import sweep
+    from changeover.lock.sweep import sweep, sweep_budgets
     from changeover.worker.release import release as recover
 
     if bool(words) + expired + everything != 1 or (force and not words):
@@ -115,7 +134,9 @@ async def release(
     async with call.kube(named or "") as kube:
 
         async def release_in(scope: str) -> None:
-            # Stray finalizers go first: a recovery can take as long as a job takes to save, or be stuck.
+            with isolated(report, scope):
+                freed.extend(await sweep_budgets(kube, scope, _cap(drain_cap), report, everything=everything))
+            # Budgets and stray finalizers go first: a recovery can take as long as a job takes to save, or be stuck.
             with isolated(report, scope):
                 freed.extend(await sweep(kube, scope, cap, report, everything=everything))
             with isolated(report, scope):

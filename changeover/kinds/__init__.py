@@ -12,11 +12,12 @@ from changeover.kinds.rayservice import RayService
 from changeover.kinds.trainjob import TrainJob
 from changeover.objects import OTHER_RESOURCES, Obj, controller
 
-__all__ = ["KINDS", "RESOURCES", "Kind", "Snapshot", "State", "is_suspended", "kind_of", "owner"]
+__all__ = ["DEFAULT_KINDS", "KINDS", "RESOURCES", "Kind", "Snapshot", "State", "is_suspended", "kind_of", "owner"]
 
 KINDS: dict[str, Kind] = {
     kind.name.lower(): kind for kind in (RayJob(), RayCluster(), RayService(), TrainJob(), JobSet(), Job())
 }
+DEFAULT_KINDS = [key for key, kind in KINDS.items() if not kind.only_when_named]
 RESOURCES = OTHER_RESOURCES | {kind.name: (kind.api_version, kind.plural) for kind in KINDS.values()}
 """For every kind that we read or write, its API version and its plural."""
 

@@ -56,6 +56,8 @@ class Kind(ABC):
     """What spec.managedBy says, if it is set, when the stock operator is in charge."""
     rights: tuple[Right, ...]
     """What a worker needs for this kind, beyond what all operations share."""
+    pod_label: str
+    """A label whose values tell one object's pods from another's."""
     only_when_named = False
     """If True, fleets, schedules and `doctor` leave it out unless the kind is named."""
     obeys_any_controller = False

@@ -18,6 +18,7 @@ def size(job: Obj) -> int:
 class Job(Kind):
     name, api_version, plural = "Job", "batch/v1", "jobs"
     operator, managed_by = "the Job controller", "kubernetes.io/job-controller"
+    pod_label = "batch.kubernetes.io/controller-uid"
     only_when_named = True  # most Jobs are backups and migrations, which no fleet means to stop
     obeys_any_controller = True  # a CronJob, for one, has its own idea of when the Job runs
     rights = (Right("batch", "jobs", (*WATCH, "patch"), "Set a Job's spec.suspend."),)
@@ -26,7 +27,7 @@ class Job(Kind):
         return []
 
     def selectors(self, s: Snapshot) -> list[str]:
-        return [f"batch.kubernetes.io/controller-uid={uid(s.target)}"]
+        return [f"{self.pod_label}={uid(s.target)}"]
 
     def claims(self, s: Snapshot, pod: Obj) -> bool:
         return deleting(pod) or not pods.ended(pod)

@@ -45,6 +45,7 @@ class JobSet(Revivable):
         Right(_GROUP, "jobsets/status", ("patch",), "Clear the failure of a JobSet that is restarted."),
         Right("batch", "jobs", (*WATCH, "patch", "delete"), "Make a JobSet's Jobs follow it, or run one again."),
     )
+    pod_label = NAME
     patience = 2.0
 
     def parts(self, target: Obj) -> list[Query]:

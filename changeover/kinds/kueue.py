@@ -5,13 +5,14 @@ from changeover.kinds.base import Snapshot, spec_suspend
 from changeover.objects import Obj, Query, condition, deleting, dig, is_true, label, managers, name, namespace, uid
 
 QUEUE = "kueue.x-k8s.io/queue-name"
+JOB_UID = "kueue.x-k8s.io/job-uid"
 _PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
 
 
 def query(target: Obj) -> Query:
     if prebuilt := label(target, _PREBUILT) or dig(target, "metadata", "annotations", _PREBUILT):
         return Query("Workload", namespace(target), prebuilt)
-    return Query("Workload", namespace(target), labels=f"kueue.x-k8s.io/job-uid={uid(target)}")
+    return Query("Workload", namespace(target), labels=f"{JOB_UID}={uid(target)}")
 
 
 def _live(workloads: list[Obj]) -> list[Obj]:

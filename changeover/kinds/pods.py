@@ -38,8 +38,12 @@ def running(pod: Obj) -> bool:
     return bool(dig(pod, "status", "phase") == "Running")
 
 
+def node(pod: Obj) -> str:
+    return str(dig(pod, "spec", "nodeName", default=""))
+
+
 def unscheduled(pod: Obj) -> bool:
-    return not dig(pod, "spec", "nodeName")
+    return not node(pod)
 
 
 def has_no_room(pod: Obj) -> bool:
@@ -62,7 +66,11 @@ def _accelerators(container: Obj) -> Counter[str]:
 
 
 def gpus(spec: Obj) -> int:
-    """The accelerators that the scheduler sets aside: of each resource, the most that the pod needs at one time."""
+    return accelerators(spec).total()
+
+
+def accelerators(spec: Obj) -> Counter[str]:
+    """Those that the scheduler sets aside: of each resource, the most that the pod needs at one time."""
     running: Counter[str] = Counter()
     peak: Counter[str] = Counter()
     for container in spec.get("initContainers", []):
@@ -72,7 +80,7 @@ def gpus(spec: Obj) -> int:
             peak |= running + _accelerators(container)
     for container in spec.get("containers", []):
         running += _accelerators(container)
-    return (peak | running).total()
+    return peak | running
 
 
 def gpus_held(pods: list[Obj]) -> int:

@@ -29,8 +29,12 @@ def pod_selector(owner: Obj) -> str:
     return f"batch.kubernetes.io/controller-uid={uid(owner)}" if is_job else selector([name(owner)])
 
 
+def is_head(pod: Obj) -> bool:
+    return label(pod, "ray.io/node-type") == "head"
+
+
 def head(listed: list[Obj], cluster: str) -> Obj | None:
-    heads = (p for p in listed if label(p, CLUSTER) == cluster and label(p, "ray.io/node-type") == "head")
+    heads = (p for p in listed if label(p, CLUSTER) == cluster and is_head(p))
     return next((pod for pod in heads if not deleting(pod)), None)
 
 
@@ -109,6 +113,7 @@ class RayKind(Kind):
     api_version = "ray.io/v1"
     operator, managed_by = "KubeRay", "ray.io/kuberay-operator"
     runs_ray = True
+    pod_label = CLUSTER
 
 
 class ClusterOwner(RayKind):

@@ -212,6 +212,11 @@ class Kube:
             if error.status != 404 and (error.status != 409 or pinned in map(uid, await self.list(where))):
                 raise
 
+    async def delete_all(self, where: Query, **options: Any) -> set[str]:
+        """Returns the UIDs of those that it deleted. It goes by the API server's cache, and so may miss a new one."""
+        call = Call("DELETE", await self.path(where), options, _selector(where) | {"resourceVersion": "0"}, timeout=60)
+        return set(map(uid, (await self.write(call)).json()["items"]))
+
     async def write(self, call: Call) -> Reply:
         return await self.read(call)
 
@@ -348,7 +353,9 @@ async def in_batches(calls: Iterable[Awaitable[object]], size: int = 16) -> None
 
 def _selector(where: Query) -> dict[str, str]:
     name = re.sub(r"[\\,=]", r"\\\g<0>", where.name)
-    return {"fieldSelector": f"metadata.name={name}"} if name else {"labelSelector": where.labels}
+    if name:
+        return {"fieldSelector": f"metadata.name={name}"}
+    return {"labelSelector": where.labels} | ({"fieldSelector": where.fields} if where.fields else {})
 
 
 def _status(reply: Reply) -> Obj | None:

@@ -18,6 +18,11 @@ class Samples:
     token_auth: bool = True
     gpu: str = "nvidia.com/gpu"
     """A test that must fill the cluster uses a resource of its own."""
+    pool: str | None = None
+    """If set, pods run only on the nodes that have this as their label `pool`."""
+
+    def _placement(self) -> Obj:
+        return {"nodeSelector": {"pool": self.pool}} if self.pool else {}
 
     def _one_gpu(self) -> Obj:
         return {"limits": {self.gpu: 1}}
@@ -51,7 +56,7 @@ class Samples:
             gates = {"schedulingGates": [{"name": "example.com/never"}]} if gated else {}
             return {
                 "rayStartParams": {"num-cpus": "1", "object-store-memory": "100000000"},
-                "template": {"spec": {"containers": [container], "volumes": volumes, **gates}},
+                "template": {"spec": {"containers": [container], "volumes": volumes, **gates, **self._placement()}},
             }
 
         size = {"groupName": "gpu", "replicas": workers, "minReplicas": 0, "maxReplicas": workers}
@@ -95,6 +100,7 @@ class Samples:
             "initContainers": [{"name": "setup", "image": self.image, "command": ["true"]}],
             "containers": [node | {"env": variables}],
             "restartPolicy": "Never",
+            **self._placement(),
         }
         metadata = {"labels": {"trainer.kubeflow.org/trainjob-ancestor-step": "trainer"}}
         template = {"metadata": metadata, "spec": {**job_spec, "template": {"spec": pod}}}

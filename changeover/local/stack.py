@@ -65,7 +65,7 @@ class ControlPlane:
         etcd += [f"--listen-peer-urls=http://127.0.0.1:{self.peer_port}"]
         manager = [await programs.install("kube-controller-manager"), f"--kubeconfig={self.kubeconfig}"]
         manager += ["--leader-elect=false", "--secure-port=0", "--kube-api-qps=500", "--kube-api-burst=500"]
-        manager += ["--controllers=garbagecollector,job,endpoint,endpointslice,namespace"]
+        manager += ["--controllers=garbagecollector,disruption,job,endpoint,endpointslice,namespace"]
         imitations = [sys.executable, "-m", standins.__name__, str(folder)]
         async with AsyncExitStack() as stack:
             await stack.enter_async_context(programs.running(etcd, folder / "etcd.log"))

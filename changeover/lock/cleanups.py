@@ -9,7 +9,8 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from changeover.records import ObjectRef, Roll, Start, Stepping, Stop, Tagged
+from changeover.objects import Obj
+from changeover.records import Move, ObjectRef, Removal, Roll, Size, Start, Stepping, Stop, Tagged
 
 
 class Cleanup(Tagged):
@@ -48,6 +49,19 @@ class GoBack(Cleanup):
     stage: Literal["revert", "move traffic", "drain"] = "revert"
     left_at: datetime | None = None
     """When `leaving` lost its traffic."""
+
+
+class RemoveSurplus(Cleanup):
+    """Bring a serving cluster back to its size: without the workers that were added or, once committed, the old."""
+
+    kind: Literal["remove surplus"] = "remove surplus"
+    move: Move
+    size: Size
+    counts: dict[str, Obj]
+    """The fields that set the size of each worker group, as they were."""
+    workers: list[str]
+    """The UIDs of those that it had."""
+    removal: Removal | None = None
 
 
 # After it
@@ -94,6 +108,11 @@ class AdoptRuntime(Cleanup):
     """What adopting deletes."""
 
 
+class SetImage(Cleanup):
+    kind: Literal["set image"] = "set image"
+    start: Start
+
+
 class Unsuspend(Cleanup):
     kind: Literal["unsuspend"] = "unsuspend"
     start: Start
@@ -127,6 +146,8 @@ AnyCleanup = Annotated[
     | ClearFailure
     | AwaitLastRun
     | AdoptRuntime
+    | SetImage
+    | RemoveSurplus
     | Unsuspend
     | ChangeSpec
     | StopAgent
@@ -149,6 +170,8 @@ def to_start(start: Start) -> list[AnyCleanup]:
     """What is owed from a resume's commit point."""
     owed: list[AnyCleanup] = [ClearFailure(start=start)] if start.revive else []
     owed.append(AwaitLastRun(start=start))
+    if start.image:
+        owed.append(SetImage(start=start))
     if start.adopt is not None:
         owed.append(AdoptRuntime(start=start))
     return [*owed, Unsuspend(start=start)]

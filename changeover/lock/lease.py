@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Callable
+from contextlib import suppress
 
 from changeover import names
 from changeover.api.errors import Refused
@@ -16,6 +17,10 @@ BUSY = f"{names.LOCK_STATE}=busy"
 
 def where(namespace: str, uid: str) -> Query:
     return Query("Lease", namespace, f"changeover-{uid}")
+
+
+def all_in(namespace: str) -> Query:
+    return Query("Lease", namespace, labels=names.LOCK_STATE)
 
 
 def target_uid(lease: Obj) -> str:
@@ -35,6 +40,15 @@ def record_on(lease: Obj) -> LockRecord:
     if not (record := LockRecord.read(lease, names.LOCK_RECORD)):
         raise Refused(f"lease/{name(lease)} has lost its {names.LOCK_RECORD} annotation; delete it")
     return record
+
+
+def records(leases: list[Obj]) -> dict[str, LockRecord]:
+    """By their objects' UIDs, less any that is damaged."""
+    found = {}
+    for lease in leases:
+        with suppress(Refused):
+            found[target_uid(lease)] = record_on(lease)
+    return found
 
 
 async def read(kube: Kube, namespace: str, uid: str) -> LockRecord | None:

@@ -8,7 +8,7 @@ from enum import StrEnum
 from typing import Any, Literal, Self
 
 from changeover.api.errors import Refused
-from changeover.api.requests import Model
+from changeover.api.requests import Model, ObjectRequest, Restart, Suspend
 from changeover.api.results import Data, Result
 from changeover.lock.cleanups import AnyCleanup
 from changeover.lock.facts import AnyFact, Fact
@@ -101,10 +101,41 @@ class Orphan(Model):
         return Operation(claim=claim, phase=Phase.COMMITTED, **self.model_dump(exclude={"id", "run_id"}))
 
 
+class Suspension(Data):
+    """Who suspended an object, and why."""
+
+    by: str | None = None
+    at: datetime
+    """With `until`, by Temporal's clock."""
+    reason: str | None = None
+    until: datetime | None = None
+    timer: str | None = None
+    """The id of the workflow that will resume it then."""
+    was_found_suspended: bool = False
+
+
 class Requester(Data):
     by: str | None = None
     staged: str | None = None
     """The Secret that holds the request's private fields."""
+    suspension: Suspension | None = None
+    """What a suspend will record."""
+    replaces: Literal["any", "timer", "none"] = "any"
+    """Which earlier suspension it takes the place of, if it finds the object suspended."""
+    nodes: list[str] = []
+    """Those that a restart is to leave."""
+
+    @classmethod
+    def of(cls, request: ObjectRequest, claim: Claim) -> Self:
+        made = cls(by=request.by, staged=request.staged, nodes=request.nodes if isinstance(request, Restart) else [])
+        if isinstance(request, Suspend):
+            until = request.ends(claim.started)
+            timer = until and f"{request.namespace}/{request.target}/timer-{claim.id}"
+            made.suspension = Suspension(
+                by=request.by, at=claim.started, reason=request.reason, until=until, timer=timer
+            )
+            made.replaces = "none" if request.unattended else "timer" if request.in_fleet else "any"
+        return made
 
 
 class Holder(Data):
@@ -162,6 +193,7 @@ class LockRecord(Stored):
     queue: list[Claim] = []
     holder: Holder | None = None
     waiting: Wait | None = None
+    suspension: Suspension | None = None
     past: list[Entry] = []
     recovered: dict[str, Result] = {}
     """The whole result of each past operation that recovery ended, by its id, in case its workflow comes back."""

@@ -7,7 +7,7 @@ from changeover.kinds import Snapshot, kind_of, ray, rayservice
 from changeover.kube import traffic_split
 from changeover.kube.client import ApiError, Kube
 from changeover.kube.snapshot import snapshot
-from changeover.lock import lease, rejection
+from changeover.lock import budget, lease, rejection
 from changeover.lock.problems import Report, isolated
 from changeover.objects import (
     Obj,
@@ -97,6 +97,18 @@ async def sweep(
     if everything or only:
         await sweeper.gates()
     return sweeper.released
+
+
+async def sweep_budgets(kube: Kube, scope: str, cap: float, report: Report, *, everything: bool) -> list[str]:
+    """Lifts those that have blocked a drain for too long, or with `everything` deletes them all."""
+    released = []
+    for each in await kube.list(Query(budget.KIND, scope, labels=names.BUDGET)):
+        with isolated(report, namespace(each), ref(each)):
+            if everything:
+                await kube.delete(query(each), uid(each))
+            if everything or await budget.lift_if_overdue(kube, each, cap):
+                released.append(f"{ref(each)} in {namespace(each)}")
+    return released
 
 
 class _Sweeper:

@@ -3,17 +3,17 @@
 from changeover.api.errors import Refused
 from changeover.api.requests import LARGEST_FLEET, Fleet
 from changeover.api.results import Member
-from changeover.kinds import KINDS, Snapshot, is_suspended, kind_of, kueue, owner
+from changeover.kinds import DEFAULT_KINDS, Snapshot, is_suspended, kind_of, kueue
 from changeover.kube.client import ApiError, Kube
-from changeover.objects import Obj, Query, deleting, namespace, ref, uid
+from changeover.lock import lease
+from changeover.objects import Obj, deleting, namespace, ref, uid
+from changeover.planner import overview
 
 
 async def targets(kube: Kube, kinds: list[str], namespaces: list[str], selector: str = "") -> list[Obj]:
     """The objects that can be acted on, which leaves out those that are part of another."""
-    default = [key for key, kind in KINDS.items() if not kind.only_when_named]
-    wanted = [kind_of(kind).name for kind in dict.fromkeys(kinds or default)]
-    found = [o for kind in wanted for ns in namespaces for o in await kube.list(Query(kind, ns, labels=selector))]
-    return [obj for obj in found if not owner(obj)]
+    wanted = dict.fromkeys(kinds or DEFAULT_KINDS)
+    return [obj for scope in namespaces for obj in await overview.targets(kube, scope, selector, wanted)]
 
 
 async def select(kube: Kube, request: Fleet) -> list[Member]:
@@ -38,10 +38,19 @@ async def select(kube: Kube, request: Fleet) -> list[Member]:
     if len(found) > LARGEST_FLEET:
         raise Refused(f"{len(found)} objects match, and a fleet may have {LARGEST_FLEET}")
     members = [Member(target=ref(obj), namespace=namespace(obj), uid=uid(obj)) for obj in found]
+    timed = await _with_timers(kube, request, [obj for obj in found if is_suspended(obj)])
     for member, obj in zip(members, found, strict=True):
-        if why := _skip(obj, request.operation):
+        if uid(obj) not in timed and (why := _skip(obj, request.operation)):
             member.outcome, member.summary = "skipped", why
     return members + closed
+
+
+async def _with_timers(kube: Kube, request: Fleet, suspended: list[Obj]) -> set[str]:
+    """The UIDs of those whose timers a suspend by hand replaces."""
+    if request.operation != "suspend" or request.unattended:
+        return set()
+    leases = [each for scope in set(map(namespace, suspended)) for each in await kube.list(lease.all_in(scope))]
+    return {target for target, record in lease.records(leases).items() if record.suspension and record.suspension.timer}
 
 
 def _skip(obj: Obj, operation: str) -> str | None:

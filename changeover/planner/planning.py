@@ -6,7 +6,17 @@ from datetime import datetime, timedelta
 
 from changeover import manifests
 from changeover.api.errors import Refused
-from changeover.api.requests import LARGEST_TEXT, Guard, ObjectRequest, Restart, Resume, Rollout, StepOptions, Suspend
+from changeover.api.requests import (
+    LARGEST_TEXT,
+    Guard,
+    ObjectRequest,
+    Restart,
+    Resume,
+    Rollout,
+    StepOptions,
+    StopRequest,
+    Suspend,
+)
 from changeover.kinds import Snapshot, pods, ray
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Call, Kube
@@ -19,6 +29,7 @@ from changeover.plans.resume import plan_restart, plan_resume
 from changeover.plans.suspend import plan_suspend
 from changeover.ray.dashboard import Ray, ask_serve
 from changeover.records import Plan
+from changeover.words import some
 
 _NO_NOTICE = "so the work cannot be given notice; to go ahead without that, use --no-checkpoint"
 # Routers whose objects we do not read: if one is installed, we cannot tell what points at a Service.
@@ -48,6 +59,12 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
             deleted = datetime.fromisoformat(cluster["metadata"]["deletionTimestamp"])
             plan.stop.deadline = deleted + timedelta(seconds=plan.stop.timeout)
         return plan, s
+    if isinstance(request, Suspend) and (until := request.ends(when)) and until <= when:
+        raise Refused(f"--until {until.isoformat(timespec='seconds')} has passed")
+    if isinstance(request, Restart) and (request.when_idle or request.image) and target["kind"] != "RayCluster":
+        raise Refused("--when-idle and --image are for a RayCluster" + "; a RayService has `rollout --image`" * serves)
+    if isinstance(request, Restart) and request.nodes and (less := await _plan_to_leave_nodes(kube, s, request)):
+        return less, s
     if isinstance(request, Rollout) or (serves and isinstance(request, Restart)):
         old = rollout.serving_cluster(s)
         after = await wanted_spec(kube, target, request, when)
@@ -62,11 +79,23 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
         raise Refused("--max-surge and --max-unavailable apply only to a RayService")
     if isinstance(request, Resume):
         return plan_resume(s, request), s
-    assert isinstance(request, Suspend)
+    assert isinstance(request, StopRequest)
     plan = plan_restart(s, request) if isinstance(request, Restart) else plan_suspend(s, request)
     if plan.stop and plan.stop.notice and plan.stop.cluster:
         await _check_reach(kube, s, plan.stop.cluster.name, _NO_NOTICE)
     return plan, s
+
+
+async def _plan_to_leave_nodes(kube: Kube, s: Snapshot, request: Restart) -> Plan | None:
+    """None if it takes an ordinary restart."""
+    if not (there := [pod for pod in s.pods if pods.node(pod) in request.nodes and not pods.ended(pod)]):
+        return Plan(idle=f"it has no pod on {some(request.nodes)}")
+    if s.target["kind"] != "RayService" or any(map(ray.is_head, there)):
+        return None
+    old = rollout.serving_cluster(s)
+    if len(s.parts) > 1 or not await stepping.can_lose_a_worker(kube, s):
+        return None
+    return rollout.plan_move(s, old, there, as_rollout(request), await _exposure(kube, s))
 
 
 def as_rollout(request: ObjectRequest) -> Rollout:

@@ -8,7 +8,7 @@ from changeover.kinds import Snapshot, kind_of, runtime
 from changeover.kube import traffic_split
 from changeover.kube.client import ApiError, Kube
 from changeover.objects import query, uid
-from changeover.plans.resume import start_spec
+from changeover.plans.resume import image_patch, start_spec
 from changeover.records import Plan
 
 
@@ -47,6 +47,8 @@ def _dry_runs(kube: Kube, s: Snapshot, plan: Plan) -> Iterator[Awaitable[object]
     elif plan.start and not (stop and not stop.spec):
         spec = {"active": True} if s.workload else start_spec(s)
         yield kube.send_patch(s.workload or s.target, {"spec": spec}, dry_run=True)
+    if plan.start and plan.start.image:
+        yield kube.send_patch(s.target, image_patch(s.target, plan.start.image), dry_run=True)
     if (stop or plan.start) and runtime.blocked(s) and (jobset := s.one("JobSet")):  # Trainer cannot write to it
         yield kube.send_patch(jobset, {}, dry_run=True)
     if plan.start and kind.state(s) == "invalid" and (patch := kind.push_start(s)):

@@ -35,6 +35,13 @@ async def _read(kube: Kube, s: Snapshot, after: Obj) -> tuple[Cluster, tuple[Obj
     return cluster, (old["spec"], after["rayClusterConfig"])
 
 
+async def can_lose_a_worker(kube: Kube, s: Snapshot) -> bool:
+    try:
+        return (await _read(kube, s, s.target["spec"]))[0].is_divisible
+    except Refused:
+        return False
+
+
 async def as_asked(kube: Kube, s: Snapshot, after: Obj, options: StepOptions) -> tuple[Limits, Forecast]:
     """Raises Refused."""
     try:

@@ -3,11 +3,12 @@
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.api.requests import Restart, Resume
-from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kind_of, kueue, runtime
+from changeover.kinds import Snapshot, indexes, is_suspended, jobset, kind_of, kueue, ray, runtime
 from changeover.kinds.base import Revivable
-from changeover.objects import Obj, Patch, dig, name, ref
+from changeover.objects import Obj, Patch, dig, merge_patch, name, ref
 from changeover.plans.checks import check_git, check_target, check_unfinished
 from changeover.plans.revive import plan_revive
+from changeover.plans.rollout import with_image
 from changeover.plans.suspend import paused, plan_suspend
 from changeover.records import Plan, Start, SuspendRecord
 from changeover.words import some
@@ -60,6 +61,8 @@ def start_patch(s: Snapshot) -> Patch | None:
 
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
     kind = kind_of(request.target)
+    if request.image and not image_patch(s.target, request.image):
+        return Plan(idle="it already has this image")
     if request.revive and isinstance(kind, Revivable) and kind.state(s) == "failed":
         return _restart_failed(s, request)
     stop, start = plan_suspend(s, request), plan_resume(s, request, after_stop=True)
@@ -69,7 +72,25 @@ def plan_restart(s: Snapshot, request: Restart) -> Plan:
     start.unseen = stop.unseen
     assert start.start
     start.start.after_stop = bool(stop.stop)
+    if request.image:
+        _add_image(s, start, request.image)
     return start
+
+
+def image_patch(cluster: Obj, image: str) -> Obj | None:
+    """For a RayCluster. None if it has that image."""
+    spec = merge_patch(cluster["spec"], with_image({"rayClusterConfig": cluster["spec"]}, image)["rayClusterConfig"])
+    return {"spec": spec} if spec else None
+
+
+def _add_image(s: Snapshot, plan: Plan, image: str) -> None:
+    assert plan.start
+    check_git(s.target, dig(image_patch(s.target, image), "spec"))
+    plan.start.image, plan.start.old_image = (
+        image,
+        ray.container(s.target["spec"]["headGroupSpec"]["template"])["image"],
+    )
+    plan.steps.insert(-1, f"change its image from {plan.start.old_image} to {image}, and resume it")
 
 
 def _restart_failed(s: Snapshot, request: Restart) -> Plan:

@@ -13,7 +13,7 @@ from changeover.kinds import Snapshot, is_suspended, kind_of, pods, ray, rayserv
 from changeover.objects import Obj, annotation, controller, deleting, dig, label, merge_patch, name, uid, walk
 from changeover.plans import serve, spelling, stepping
 from changeover.plans.checks import check_git, check_target
-from changeover.records import Limits, ObjectRef, Plan, Roll
+from changeover.records import Limits, Move, ObjectRef, Plan, Roll
 from changeover.words import count, span
 
 KUBE_PROXY = 5.0
@@ -88,11 +88,25 @@ def plan_rollout(s: Snapshot, request: Rollout, after: Obj, exposure: str | None
     return plan
 
 
-def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) -> Plan:
+def _set_linger(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) -> str | None:
+    """Returns why it is longer than kube-proxy needs, if it is."""
     delays = [spec.get("rayClusterDeletionDelaySeconds") for spec in (after, s.target["spec"])]
     asked = next((delay for delay in delays if delay is not None), None)
     roll.linger = max(KUBE_PROXY, asked if asked is not None else KUBERAY_DELAY if exposure else 0)
-    why = "rayClusterDeletionDelaySeconds says so" if asked is not None else exposure
+    return "rayClusterDeletionDelaySeconds says so" if asked is not None else exposure
+
+
+def plan_move(s: Snapshot, cluster: Obj, leaving: list[Obj], request: Rollout, exposure: str | None) -> Plan:
+    """Replaces these workers, and leaves the spec and every other pod alone."""
+    checks, workers = Checks(drain_timeout=request.drain_timeout), count(len(leaving), "worker")
+    roll = Roll(effect="in place", old=ObjectRef.of(cluster), checks=checks, ready_timeout=request.ready_timeout)
+    _set_linger(s, roll, s.target["spec"], exposure)
+    steps = [f"add {workers} to {name(cluster)}, with replicas", f"commit: drain and remove the old {workers}"]
+    return Plan(move=Move(roll=roll, pods=[*map(ObjectRef.of, leaving)], gpus=pods.gpus_held(leaving)), steps=steps)
+
+
+def new_cluster_plan(s: Snapshot, roll: Roll, after: Obj, exposure: str | None) -> Plan:
+    why = _set_linger(s, roll, after, exposure)
     steps = [
         f"start a new cluster behind a gate, which needs {count(ray.gpus(after['rayClusterConfig']), 'extra GPU')}",
         "wait until its replicas are warm and their pods ready",

@@ -2,7 +2,7 @@
 
 from changeover import names
 from changeover.api.errors import Refused
-from changeover.api.requests import ANNOTATED, Restart, StopOptions, Suspend
+from changeover.api.requests import ANNOTATED, Restart, StopOptions, StopRequest
 from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, ray
 from changeover.objects import Obj, annotation, deleting, name
 from changeover.plans import containers, endings
@@ -13,7 +13,7 @@ from changeover.words import count, span
 DEFAULT_TIMEOUT = 300.0
 
 
-def plan_suspend(s: Snapshot, request: Suspend) -> Plan:
+def plan_suspend(s: Snapshot, request: StopRequest) -> Plan:
     kind = kind_of(request.target)
     state = kind.state(s)
     check_unfinished(s)

@@ -27,7 +27,7 @@ async def hand_back(ctx: Context, back: GoBack, stepping: Stepping) -> None:
     That is the old one, unless KubeRay has switched and the spec is no longer ours to put back.
     """
     if stepping.removal and stepping.removal.drained:
-        await removal.delete_workers(ctx, stepping)
+        await removal.end_removal(ctx, stepping)
         await ctx.lock.save()
     transfer, service = await Transfer.load(ctx), await ctx.target()
     if not (is_suspended(service) or deleting(service)):
@@ -96,7 +96,7 @@ async def _remove(transfer: Transfer) -> None:
         ctx.note(f"on the way back, a worker's drain reached its deadline, and cut {cut}")
     stepping.removal.drained = True
     await ctx.lock.save()
-    await removal.delete_workers(ctx, stepping)
+    await removal.end_removal(ctx, stepping)
     await ctx.lock.save()
 
 

@@ -10,7 +10,7 @@ from changeover.kube.client import ApiError, in_batches
 from changeover.kube.view import View
 from changeover.lock.sweep import remove_our_marks
 from changeover.objects import Obj, dig, name, query, uid
-from changeover.records import ObjectRef, Removal, Stepping
+from changeover.records import ObjectRef, Removal, Roll, Stepping
 from changeover.serving import endpoints
 from changeover.serving.drain import Drain
 from changeover.serving.meter import Meter
@@ -23,19 +23,24 @@ from changeover.words import some
 
 async def drain(transfer: Transfer, removal: Removal) -> str | None:
     """Returns what was still open at the deadline."""
-    ctx, roll = transfer.ctx, transfer.roll
+    ctx = transfer.ctx
     if not removal.left_at:
         await _take_out_of_traffic(transfer, removal)
         removal.left_at = ctx.kube.now()
         await ctx.lock.save()
+    return await let_requests_finish(ctx, transfer.source, removal, transfer.roll)
+
+
+async def let_requests_finish(ctx: Context, side: Side, removal: Removal, roll: Roll) -> str | None:
+    """For pods that have lost their traffic: first their proxies' requests, and then their replicas'."""
+    assert removal.left_at
     kept_until, deadline = (removal.left_at + timedelta(seconds=s) for s in (roll.linger, roll.checks.drain_seconds))
     cut = None
     if removal.nodes:
-        drained = await Drain(ctx, removal.cluster, kept_until, roll.checks.idle_check, removal).until(deadline)
-        cut = drained.cut
+        cut = (await Drain(ctx, removal.cluster, kept_until, roll.checks.idle_check, removal).until(deadline)).cut
     if not removal.ends_traffic:
         left = (deadline - ctx.kube.now()).total_seconds()
-        cut = await stop_replicas(ctx, transfer.source, removal, roll.checks.drain_seconds, left) or cut
+        cut = await _stop_replicas(ctx, side, removal, roll.checks.drain_seconds, left) or cut
     return cut
 
 
@@ -50,7 +55,9 @@ async def _take_out_of_traffic(transfer: Transfer, removal: Removal) -> None:
     await ctx.until(lambda view: endpoints.why_not_unlisted(view, transfer.s.target, leaving))
 
 
-async def stop_replicas(ctx: Context, side: Side, removal: Removal, drain_seconds: float, timeout: float) -> str | None:
+async def _stop_replicas(
+    ctx: Context, side: Side, removal: Removal, drain_seconds: float, timeout: float
+) -> str | None:
     """Other pods' proxies send requests to them too, and Serve lets those finish. Our agent has it choose these."""
 
     async def stopped(view: View) -> str | None:
@@ -69,19 +76,14 @@ async def stop_replicas(ctx: Context, side: Side, removal: Removal, drain_second
     return await ctx.until(stopped, max(timeout, KUBERAY_SECONDS), poll=0.25)
 
 
-async def delete_workers(ctx: Context, stepping: Stepping) -> None:
-    """Ends the removal that the lock holds, whose pods have no more work."""
+async def end_removal(ctx: Context, stepping: Stepping) -> None:
+    """For the one that the lock holds, whose pods have no more work."""
     assert stepping.removal
-    if stepping.removal.nodes:
-        with suppress(ApiError):
-            await (await Meter(ctx, stepping.removal.cluster).agent()).tell(
-                "nodes", leaving=[], gone=stepping.removal.nodes
-            )
-    await delete(ctx, stepping.removal)
+    await delete_workers(ctx, stepping.removal)
     stepping.removal = None
 
 
-async def delete(ctx: Context, removal: Removal) -> None:
+async def delete_workers(ctx: Context, removal: Removal) -> None:
     """KubeRay must know which pods are meant before they go. Otherwise it replaces them, and then deletes any pod.
 
     Only a pod's first delete sets its grace, so ours comes first, and a finalizer keeps the pod until KubeRay knows.
@@ -93,6 +95,9 @@ async def delete(ctx: Context, removal: Removal) -> None:
     async def gone(view: View) -> str | None:
         return teardown.left_over(ctx, await leaving(view))
 
+    if removal.nodes:
+        with suppress(ApiError):
+            await (await Meter(ctx, removal.cluster).agent()).tell("nodes", leaving=[], gone=removal.nodes)
     listed, cluster = await leaving(), await ctx.kube.get(ctx.op.query(removal.cluster), removal.cluster.uid)
     await in_batches(teardown.add_finalizer(ctx, ObjectRef.of(pod), pod) for pod in listed)
     await teardown.delete_pods(ctx.kube, [cluster] if cluster else [], listed)

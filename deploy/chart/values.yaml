@@ -7,6 +7,8 @@ command: [changeover]
 namespaces: []
 # Give the workers their rights in every namespace instead.
 allNamespaces: false
+# Let the workers cordon nodes, and list every pod. `evacuate` and changeover.io/on-drain need that.
+nodes: false
 
 temporal:
   # Required: a Secret whose keys are Temporal's standard variables. TEMPORAL_ADDRESS is needed; TEMPORAL_NAMESPACE,
@@ -18,6 +20,8 @@ replicas: 2
 
 # The most time that a guarded job gets to save when someone else suspends it.
 guardCap: 60s
+# The most time for which the guard's disruption budget blocks a drain.
+drainCap: 30m
 
 # Other fingerprints of this cluster, for users whose kubeconfig reaches it through a proxy. A refusal gives the value.
 clusterAliases: []

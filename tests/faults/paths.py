@@ -4,11 +4,12 @@ import json
 import re
 from contextlib import suppress
 
-from changeover import Failed, Fleet, Restart, Resume, Rollout, Suspend, names
+from changeover import Evacuate, Failed, Fleet, Restart, Resume, Rollout, Suspend, names
 from changeover.kinds import kind_of, pods, ray
 from changeover.local.samples import serve_config
-from changeover.objects import annotation, deleting, finalizers, label, uid
+from changeover.objects import Query, annotation, deleting, dig, finalizers, label, uid
 from tests.harness import eventually
+from tests.scenarios import test_nodes as nodes
 from tests.scenarios import test_steps as steps
 from tests.scenarios.test_guard import add_service, change_behind_the_gate, change_from_git, guarded, rejection
 from tests.scenarios.test_restart import add_failed, add_ranks, finish_first_rank
@@ -43,6 +44,7 @@ for _kind in ("rayjob", "trainjob"):
 PATHS["suspend rayjob with a command"] = _cycle("rayjob", [Suspend], checkpoint_command="exit 0")
 for _kind, _line in (("rayjob", "saved step"), ("jobset", "checkpoint saved")):
     PATHS[f"suspend {_kind} after its checkpoint"] = _cycle(_kind, [Suspend], every="3", checkpoint_log=_line)
+PATHS["restart with an image"] = _cycle("raycluster", [Restart], image="example/ray:2")
 PATHS["adopt"] = _cycle("trainjob", [Suspend, Resume], drift=True, adopt_runtime=True)
 PATHS["rollout"] = _cycle("rayservice", [Rollout], patch=version("v2"), probe="/")
 PATHS["rollout that fails"] = _cycle("rayservice", [Rollout], patch=version("broken"), probe="/")
@@ -118,6 +120,49 @@ def _abort_in_steps(step, **options):
     return prepare
 
 
+async def _timer(env):
+    target = await env.add_kind("jobset")
+
+    async def act():
+        await env.do(Suspend, target, resume_after=2)
+        await env.history(target, 2)
+
+    return target, act
+
+
+async def _evacuate(env):
+    doomed, _ = await env.add_pool(2, 2)
+    target = await env.add(nodes.moved_on_drain(env.samples.jobset()))
+    await eventually(lambda: nodes.budgets(env))
+
+    async def act():
+        await env.client.run(Evacuate(nodes=[doomed]))
+        await env.patch(target, {"metadata": {"labels": {names.GUARD: None}}})
+        await eventually(lambda: env.none("PodDisruptionBudget"))
+
+    return target, act
+
+
+async def _abort_evacuation(env):
+    first, second = await env.add_pool(2, 2)
+    slow = env.samples.gpu_service(workers=1, LOAD_SECONDS="4")
+    target = await nodes.add_split_service(env, first, second, lambda _: slow)
+
+    async def act():
+        handle = await env.client.start(Evacuate(nodes=[second]))
+        await env.until(target, lambda s: len(s.pods) == 3)
+        await handle.cancel()
+        await handle.result()
+
+    return target, act
+
+
+async def _move_worker(env):
+    first, second = await env.add_pool(2, 2)
+    target = await nodes.add_split_service(env, first, second)
+    return target, lambda: env.client.run(Evacuate(nodes=[second]))
+
+
 async def _recover(env):
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
 
@@ -177,6 +222,10 @@ PATHS |= {
     "rollout in steps": _in_steps,
     "abort half-way through the steps": _abort_in_steps(steps.JUDGING, step_time=300),
     "abort after the steps": _abort_in_steps(BAKING, bake=300),
+    "timer": _timer,
+    "evacuate": _evacuate,
+    "evacuate a worker": _move_worker,
+    "abort an evacuation": _abort_evacuation,
     "recover": _recover,
     "guard rayjob": _guard_job,
     "guard rayservice": _guard_service,
@@ -206,6 +255,9 @@ async def walk(env, path, before_acting=None):
         "pods": sorted((uid(p) in old, [c["image"] for c in pods.containers(p["spec"])]) for p in await env.all("Pod")),
         "clusters": len({label(pod, ray.CLUSTER) for pod in s.pods}),
         "counts": [ray.counts(cluster["spec"]) for cluster in s.all("RayCluster")],
+        "cordons": [
+            dig(node, "spec", "unschedulable") for node in await env.kube.list(Query("Node", labels=f"pool={env.ns}"))
+        ],
         "owners": len(await env.all("RayCluster")),
         "saved": "saved step" in logs,
         "staged": len(await env.all("Secret", "changeover.io/single-use")),

@@ -39,7 +39,7 @@ async def run(servers, path, *faults):
         finally:
             reviving.cancel()
         writes = env.writes()[skipped:]
-        assert all(f"/namespaces/{env.ns}/" in write["path"] for write in writes)
+        assert all(re.search(f"/(namespaces|nodes)/{env.ns}", write["path"]) for write in writes)
         return state, writes
 
 

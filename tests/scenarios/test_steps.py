@@ -34,7 +34,7 @@ async def add_service(env, spare, workers=2, config=None):
 
 async def replicas(env, target, cluster):
     status = await (await env.ray(target, cluster)).serve()
-    return {replica["replica_id"] for each in serve.deployments(status).values() for replica in each["replicas"]}
+    return {replica["replica_id"] for each in serve.deployments(status).values() for replica in serve.replicas(each)}
 
 
 async def shape(env, target):
@@ -157,16 +157,12 @@ async def test_a_model_that_fills_the_cluster_is_drained_stopped_and_started(env
     assert (await stream, await env.request(target)) == ("v1", "v2")
 
 
+MORE_ABORTS = [(1, JUDGING, 1), (1, ADDING, 2), (1, "Bake", 1), (0, REMOVING, 1), (0, ADDING, 2), (0, REMOVING, 2)]
 ABORTS = [
-    (1, JUDGING, 1),
     (1, REMOVING, 1),
-    (1, ADDING, 2),
-    (1, "Bake", 1),
-    (0, REMOVING, 1),
-    (0, ADDING, 2),
-    (0, REMOVING, 2),
     (0, ADDING, 3),
     (0, "Bake", 1),
+    *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in MORE_ABORTS),
 ]
 
 
@@ -198,7 +194,7 @@ async def test_a_bad_version_leaves_traffic_at_its_first_step_even_with_a_worker
 
 def two_applications():
     """Four replicas on two GPUs. One application is autoscaled."""
-    half = {"ray_actor_options": {"num_cpus": 0, "num_gpus": 0.5}}
+    half = {"ray_actor_options": {"num_cpus": 0, "num_gpus": 0.5}, "max_replicas_per_node": 1}
     scaled = {"autoscaling_config": {"min_replicas": 2, "max_replicas": 4}}
     apps = [
         serve.config({"serveConfigV2": serve_config(half | size)})["applications"][0]

@@ -22,7 +22,9 @@ async def register(kube: Kube, node: str) -> None:
         "addresses": [{"type": "InternalIP", "address": "192.0.2.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},
     }
-    await kube.create({"kind": "Node", "metadata": {"name": node}, "status": status})
+    metadata = {"name": node, "labels": {"kubernetes.io/hostname": node}}
+    made = await kube.create({"kind": "Node", "metadata": metadata, "status": status})
+    await kube.send_patch(made, {"spec": {"taints": None}})  # a new node is tainted as not ready
 
 
 def variable(pod: Obj, key: str, default: str = "") -> str:

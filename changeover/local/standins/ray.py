@@ -142,6 +142,8 @@ class Network:
                 if port == str(KUBELET_PORT):
                     return await kubelet.logs(self.world, request)
                 pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
+                if pod and port == label(pod, BLOCKED_PORT):
+                    writer.transport.abort()
                 if not pod or pod_ended(pod) or port == label(pod, BLOCKED_PORT):
                     return web.Response(status=502)
                 return await (self._dashboard if port == "8265" else self._serve)(pod, request)

@@ -51,6 +51,6 @@ class Scheduler:
 
 def _admits(node: Obj, pod: Obj) -> bool:
     tolerated = {toleration.get("key") for toleration in pod["spec"].get("tolerations", [])}
-    taints = {taint["key"] for taint in dig(node, "spec", "taints", default=[])} - {"node.kubernetes.io/not-ready"}
+    taints = {taint["key"] for taint in dig(node, "spec", "taints", default=[])}
     matches = all(label(node, key) == value for key, value in pod["spec"].get("nodeSelector", {}).items())
     return matches and taints <= tolerated and not dig(node, "spec", "unschedulable")

@@ -32,7 +32,7 @@ namespaced:
   # Set spec.active on what Kueue manages. Delete a failed job's Workload, so that the job queues again.
   - {apiGroups: ["kueue.x-k8s.io"], resources: [workloads], verbs: [list, watch, patch, delete]}
   # Give pods a deadline in case every worker dies, delete them with a short grace, and label a canary's.
-  - {apiGroups: [""], resources: [pods], verbs: [list, watch, patch, delete]}
+  - {apiGroups: [""], resources: [pods], verbs: [get, list, watch, patch, delete, deletecollection]}
   # See a job log its checkpoint, tell how a pod ended, and keep its last lines.
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # Reach Ray's dashboard and Serve. Ray runs any job that it is sent, so this amounts to exec in Ray pods.
@@ -55,8 +55,15 @@ namespaced:
   # Lock an object, and record what is done.
   # Make a Lease go with its object. OpenShift lets only those who may delete something give it an owner.
   - {apiGroups: ["coordination.k8s.io"], resources: [leases], verbs: [get, list, watch, create, patch, delete]}
+  # Hold a drain while we move work.
+  - {apiGroups: ["policy"], resources: [poddisruptionbudgets], verbs: [get, list, watch, create, patch, delete]}
   # Say what happened, and learn why an operator rejects a spec.
   - {apiGroups: [""], resources: [events], verbs: [create, list]}
 clusterWide:
   # Most runtimes are in no namespace.
   - {apiGroups: ["trainer.kubeflow.org"], resources: [clustertrainingruntimes], verbs: [list, watch]}
+nodes:
+  # Cordon a node, or see that someone has.
+  - {apiGroups: [""], resources: [nodes], verbs: [get, list, watch, patch]}
+  # Count the free GPUs of the other nodes, and name the pods that are not ours.
+  - {apiGroups: [""], resources: [pods], verbs: [list]}

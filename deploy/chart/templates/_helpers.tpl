@@ -29,6 +29,7 @@ containers:
     env:
       - {name: CHANGEOVER_NAMESPACES, value: {{ include "changeover.namespaces" .root | quote }}}
       - {name: CHANGEOVER_GUARD_CAP, value: {{ quote $values.guardCap }}}
+      - {name: CHANGEOVER_DRAIN_CAP, value: {{ quote $values.drainCap }}}
       - {name: CHANGEOVER_TASK_QUEUE, value: {{ quote $values.temporal.taskQueue }}}
     resources: {{ toJson $values.resources }}
     securityContext:
@@ -73,6 +74,7 @@ metadata: {{ toJson $metadata }}
 rules:
   {{- $granted := $rules.namespaced }}
   {{- if not $scope }}{{ $granted = concat $rules.clusterWide (ternary $rules.namespaced list $root.Values.allNamespaces) }}{{ end }}
+  {{- if and (not $scope) $root.Values.nodes }}{{ $granted = concat $granted $rules.nodes }}{{ end }}
   {{- toYaml $granted | nindent 2 }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
