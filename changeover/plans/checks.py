@@ -9,8 +9,7 @@ from changeover.objects import Obj, annotation, deleting, dig, managers, ref
 _RULES = {
     "argocd": "In the Argo CD Application, add ignoreDifferences with jsonPointers [{pointers}] and the sync "
     "option RespectIgnoreDifferences=true",
-    "kustomize-controller": "In Git, leave out {pointers} or annotate the object "
-    "kustomize.toolkit.fluxcd.io/ssa=IfNotPresent",
+    "kustomize-controller": "In Git, leave out {pointers}",
     "helm-controller": "In the HelmRelease, add driftDetection.ignore with paths [{pointers}]",
 }
 
