@@ -93,6 +93,8 @@ def documents(text: str | bytes, what: str) -> list[Any]:
     except Refused as error:
         raise Refused(f"cannot read {what}: {error}") from None
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml looks ahead, and so meets its own limit before ours
+            raise Refused(f"cannot read {what}: it nests more than {DEEPEST} levels deep") from None
         line = f"line {error.problem_mark.line + 1}" if error.problem_mark else "its end"
         raise Refused(f"cannot read {what}: it is not valid YAML or JSON at {line}") from None
     except yaml.YAMLError, ValueError:

@@ -105,7 +105,7 @@ def _main(folder, files, address, namespace, guard_cap, skew, drain_cap):
     asyncio.run(serve())
 
 
-def start(folder, files, address, namespace, guard_cap, skew, drain_cap):
+def start(folder, files, address, namespace, guard_cap=60, skew=0, drain_cap=1800):
     worker = FORKS.Process(
         target=_main, args=(folder, files, address, namespace, guard_cap, skew, drain_cap), daemon=True
     )

@@ -22,7 +22,7 @@ async def register(kube: Kube, node: str) -> None:
         "addresses": [{"type": "InternalIP", "address": "192.0.2.1"}],
         "daemonEndpoints": {"kubeletEndpoint": {"Port": KUBELET_PORT}},
     }
-    metadata = {"name": node, "labels": {"kubernetes.io/hostname": node}}
+    metadata = {"name": node, "labels": {"kubernetes.io/hostname": node, "kubernetes.io/os": "linux"}}
     made = await kube.create({"kind": "Node", "metadata": metadata, "status": status})
     await kube.send_patch(made, {"spec": {"taints": None}})  # a new node is tainted as not ready
 
