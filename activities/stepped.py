@@ -1,5 +1,6 @@
 """A rollout in steps, for a cluster with no room for two: workers are added to the new one as they leave the old."""
 
+import asyncio
 from collections import Counter
 
 from changeover.activities.rollout import Release
@@ -27,6 +28,9 @@ from changeover.serving.specs import Specs
 from changeover.serving.transfer import Transfer
 from changeover.stopping import teardown
 from changeover.words import count, some
+
+STUCK_SECONDS = 1.5
+"""The wait for a node may be long, and each look asks both clusters for their status."""
 
 
 @activity("Begin the steps: hold the old cluster at its size")
@@ -119,7 +123,8 @@ async def add_workers(ctx: Context, release: Release) -> Growth:
             return await prober.check(transfer.joining()) if transfer.serving() else "no new pod can take traffic yet"
         if await transfer.workers_to_remove(transfer.stepping.limits.unavailable):
             return None
-        await transfer.add_workers(across_groups=True)
+        if not await transfer.add_workers(across_groups=True):
+            await asyncio.sleep(STUCK_SECONDS)
         return transfer.why_stuck()
 
     await ctx.until(grown, poll=0.5)

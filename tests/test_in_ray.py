@@ -430,7 +430,7 @@ async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(
     await eventually(connect)
     agent = Agent(cluster, uuid.uuid4().hex, "Drain", ports=[port])
     await agent.start()
-    assert await eventually(agent.report) == {"traffic": {}}
+    assert await eventually(agent.report) == {"traffic": {}, "leaving": None}
     await assert_counted(agent, port)
     idle, streaming = await eventually(connect), connect()
     stream = get(streaming, "/?stream=8")

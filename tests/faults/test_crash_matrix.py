@@ -15,6 +15,8 @@ pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
 ACTIONS = ("kill before", "kill after", "lose the reply")
 SAMPLE = 1
+SLOW = ("restart rayservice", "abort after the steps", "evacuate a worker", "abort an evacuation")
+"""Scenarios walk these too, so `make test` leaves them out."""
 
 
 async def run(servers, path, *faults):
@@ -43,7 +45,7 @@ async def run(servers, path, *faults):
         return state, writes
 
 
-@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.parametrize("path", [pytest.param(p, marks=[pytest.mark.exhaustive] * (p in SLOW)) for p in PATHS])
 async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, record_property):
     clean, writes = await run(servers, path)
     counts = Counter(write["write"] for write in writes)
