@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import time
 from contextlib import suppress
+from dataclasses import dataclass
 from datetime import datetime
 from functools import partial
 
@@ -34,6 +35,15 @@ SPOT_SECONDS = 90.0
 """AWS gives two minutes' notice, and some of it has passed when the taint is seen."""
 
 
+@dataclass
+class _Attempts:
+    """At one move."""
+
+    next_at: float = 0
+    were_started: bool = False
+    lacked_room: bool = False
+
+
 class DrainLoop(Loop):
     name = "drain"
 
@@ -41,7 +51,8 @@ class DrainLoop(Loop):
         super().__init__(kube, worker, scope)
         self.cap = cap
         self._said: set[str] = set()
-        self._not_before: dict[str, float] = {}
+        self._attempts: dict[str, _Attempts] = {}
+        self._is_moving_any = False
         self._nodes: list[Obj] = []
         self._notices: dict[str, nodes.Notice] = {}
         self._room: Room | None = None
@@ -58,12 +69,16 @@ class DrainLoop(Loop):
         theirs = [each for each in budgets if not budget.owner_uid(each)]
         if wanting:
             await self._read_nodes(view)
-        for workload in await overview.workloads(view, self.scope, wanting):
+        workloads = await overview.workloads(view, self.scope, wanting)
+        self._is_moving_any = any(lock and lock.holder and lock.holder.requester.nodes for _, lock in workloads)
+        for workload in workloads:
             look_after = partial(self._look_after, workload, ours.pop(uid(workload.s.target), None), theirs)
             await self.attempt(workload.s.target, look_after)
         for unwanted in ours.values():
             await self.attempt(unwanted, partial(self.kube.delete, query(unwanted), uid(unwanted)))
-        self._not_before = {key: due for key, due in self._not_before.items() if due > time.monotonic()}
+        self._attempts = {
+            move: made for move, made in self._attempts.items() if time.monotonic() < made.next_at + self.cap
+        }
 
     async def _read_nodes(self, view: View) -> None:
         self._room, self._why_blind = None, None
@@ -80,10 +95,7 @@ class DrainLoop(Loop):
         since = budget.blocking_since(ours, [self._notices[node] for node in leaving], self.kube.now())
         is_settled = not holder and kind_of(s.target["kind"]).state(s) == "running" and not rayservice.pending(s.target)
         cannot_move = self._why_blind or (_why_not_restart(s) if is_settled else None)
-        rival = next(
-            (b for b in theirs if namespace(b) == namespace(s.target) and any(budget.selects(b, p) for p in s.pods)),
-            None,
-        )
+        rival = budget.covering(s, theirs)
         if cannot_move:
             await self._say(s, "NoDisruptionBudget", f"it will not be moved off a drained node: {cannot_move}")
         elif rival:  # Kubernetes refuses to evict a pod that two budgets select
@@ -106,21 +118,26 @@ class DrainLoop(Loop):
                 ).cancel()
 
     async def _move(self, s: Snapshot, leaving: list[str], since: datetime) -> None:
-        """Once for each notice, unless it is refused or fails. Our own evacuations move what is on their nodes."""
+        """Once for each notice, and again if it is refused or fails. An evacuation moves what is on its nodes."""
         cause = hashlib.sha256(repr([(node, self._notices[node].since) for node in leaving]).encode()).hexdigest()[:12]
         move = f"{namespace(s.target)}/{ref(s.target)}/move-{cause}"
         evacuated = {name(node) for node in self._nodes if label(node, names.CORDONED)}
-        if move in self._not_before or evacuated.issuperset(leaving):
+        is_spot = any(self._notices[node].is_spot for node in leaving)
+        left = (min(self.cap, SPOT_SECONDS) if is_spot else self.cap) - (self.kube.now() - since).total_seconds()
+        attempts = self._attempts.setdefault(move, _Attempts())
+        if time.monotonic() < attempts.next_at or evacuated.issuperset(leaving):
             return
-        self._not_before[move] = time.monotonic() + RETRY_SECONDS
+        attempts.next_at = time.monotonic() + RETRY_SECONDS
+        # A move that is under way has yet to take the room that was counted for it.
+        if (attempts.were_started and left <= 0) or (attempts.lacked_room and self._is_moving_any):
+            return
         if not self._room:
             self._room = room_outside(set(), self._nodes, await self.kube.list(Query("Pod", fields=overview.SCHEDULED)))
         departure = plan_departure(s, set(leaving), self._room, Evacuate(nodes=leaving, by="guard"))
+        attempts.lacked_room, attempts.were_started = not departure.request, bool(departure.request)
         if not departure.request:
             await self._say(s, "NoRoomToMove", departure.member.summary, cause)
             return
-        is_spot = any(self._notices[node].is_spot for node in leaving)
-        left = (min(self.cap, SPOT_SECONDS) if is_spot else self.cap) - (self.kube.now() - since).total_seconds()
         # While there is time to ask again, a job that has no checkpoint is refused rather than stopped.
         is_last_try = 0 < left < 4 * (departure.longest_wait or 0) + TEARDOWN_SECONDS
         request: ObjectRequest = departure.within(left) if is_last_try else departure.request

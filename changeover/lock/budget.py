@@ -37,6 +37,12 @@ def owner_uid(budget: Obj) -> str:
     return label(budget, names.BUDGET)
 
 
+def covering(s: Snapshot, budgets: list[Obj]) -> Obj | None:
+    """The first of these that selects any of the workload's pods."""
+    near = (budget for budget in budgets if namespace(budget) == namespace(s.target))
+    return next((budget for budget in near if any(selects(budget, pod) for pod in s.pods)), None)
+
+
 def selects(budget: Obj, pod: Obj) -> bool:
     """An empty selector selects every pod, and none selects none."""
     if (selector := budget["spec"].get("selector")) is None:
