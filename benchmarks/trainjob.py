@@ -21,17 +21,7 @@ def runs(s: Snapshot) -> bool:
 
 
 async def add_queue(bench: Bench) -> list[Obj]:
-    name, quota = bench.namespace, [{"name": "nvidia.com/gpu", "nominalQuota": 64}]
-    group = {"coveredResources": ["nvidia.com/gpu"], "flavors": [{"name": name, "resources": quota}]}
-    objects: list[Obj] = [
-        {"kind": "ResourceFlavor", "metadata": {"name": name}},
-        {
-            "kind": "ClusterQueue",
-            "metadata": {"name": name},
-            "spec": {"namespaceSelector": {}, "resourceGroups": [group]},
-        },
-        {"kind": "LocalQueue", "metadata": {"name": "team", "namespace": name}, "spec": {"clusterQueue": name}},
-    ]
+    objects = bench.samples.queue("team", gpus=64)
     return [await bench.kube.create(obj) for obj in objects]
 
 

@@ -188,22 +188,8 @@ class Env:
         await self.patch_node(node, {"spec": {"unschedulable": wanted or None}})
 
     async def add_queue(self, gpus):
-        resources = [
-            {"name": n, "nominalQuota": q} for n, q in ((self.samples.gpu, gpus), ("cpu", 99), ("memory", "99Gi"))
-        ]
-        group = {
-            "coveredResources": [r["name"] for r in resources],
-            "flavors": [{"name": self.ns, "resources": resources}],
-        }
-        spec = {
-            "namespaceSelector": {},
-            "resourceGroups": [group],
-            "preemption": {"withinClusterQueue": "LowerPriority"},
-        }
-        await self.kube.create({"kind": "ResourceFlavor", "metadata": {"name": self.ns}})
-        await self.kube.create({"kind": "ClusterQueue", "metadata": {"name": self.ns}, "spec": spec})
-        metadata = {"name": "team", "namespace": self.ns}
-        await self.kube.create({"kind": "LocalQueue", "metadata": metadata, "spec": {"clusterQueue": self.ns}})
+        for obj in self.samples.queue("team", gpus):
+            await self.kube.create(obj)
 
     async def get(self, target):
         return await find(self.kube, target, self.ns)

@@ -19,6 +19,7 @@ NO_RIGHTS_SECONDS = 300
 
 class CordonLoop(Loop):
     name = "cordon"
+    watch_seconds = 240
 
     async def round(self, view: View) -> None:
         try:

@@ -18,7 +18,7 @@ from temporalio.worker import Worker
 
 from changeover import metrics
 from changeover.api.errors import Failed
-from changeover.kube.client import Kube
+from changeover.kube.client import WATCH_SECONDS, Kube
 from changeover.kube.view import View
 from changeover.lock.problems import Problem, isolated
 from changeover.objects import Obj, namespace, ref
@@ -34,6 +34,7 @@ Subject = tuple[str, str]
 
 class Loop(ABC):
     name: ClassVar[str]
+    watch_seconds: ClassVar[int] = WATCH_SECONDS
 
     def __init__(self, kube: Kube, worker: Worker, scope: str) -> None:
         self.kube, self.worker, self.scope = kube, worker, scope
@@ -53,7 +54,7 @@ class Loop(ABC):
         await asyncio.sleep(ROUND_SECONDS)
 
     async def run(self) -> None:
-        async with View(self.kube) as view:
+        async with View(self.kube, self.watch_seconds) as view:
             while True:
                 self._found = {}
                 with isolated(self._record, self.scope):

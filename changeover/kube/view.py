@@ -6,7 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Protocol, Self
 
-from changeover.kube.client import ApiError, Kube
+from changeover.kube.client import WATCH_SECONDS, ApiError, Kube
 from changeover.objects import Obj, Patch, Query, uid
 
 
@@ -25,8 +25,9 @@ class View:
     """A query is listed when first read, and watched only once someone waits, so a check that passes at once
     costs no watch."""
 
-    def __init__(self, kube: Kube) -> None:
-        self._kube = kube
+    def __init__(self, kube: Kube, watch_seconds: int = WATCH_SECONDS) -> None:
+        """After `watch_seconds` each query is listed afresh, so that is the longest that a dead watch can mislead."""
+        self._kube, self._watch_seconds = kube, watch_seconds
         self._mirrors: dict[Query, _Mirror] = {}
         self._changed = asyncio.Event()
 
@@ -97,7 +98,7 @@ class View:
 
     async def _follow(self, where: Query, mirror: _Mirror) -> None:
         try:
-            async for event, obj in self._kube.watch(where, mirror.version):
+            async for event, obj in self._kube.watch(where, mirror.version, self._watch_seconds):
                 if event == "DELETED":
                     mirror.objects.pop(uid(obj), None)
                 else:

@@ -112,6 +112,22 @@ class Samples:
     def job(self, name: str = "solo", queue: str | None = None, **env: str) -> Obj:
         return self._object("Job", name, self._replicated_jobs(env)["replicatedJobs"][0]["template"]["spec"], queue)
 
+    def queue(self, name: str, gpus: int) -> list[Obj]:
+        """A LocalQueue for Kueue, after the flavor and the ClusterQueue behind it, which have the namespace's name."""
+        quotas = {self.gpu: gpus, "cpu": 99, "memory": "99Gi"}
+        resources = [{"name": resource, "nominalQuota": quota} for resource, quota in quotas.items()]
+        group = {"coveredResources": list(quotas), "flavors": [{"name": self.namespace, "resources": resources}]}
+        spec = {
+            "namespaceSelector": {},
+            "resourceGroups": [group],
+            "preemption": {"withinClusterQueue": "LowerPriority"},
+        }
+        return [
+            {"kind": "ResourceFlavor", "metadata": {"name": self.namespace}},
+            {"kind": "ClusterQueue", "metadata": {"name": self.namespace}, "spec": spec},
+            self._object("LocalQueue", name, {"clusterQueue": self.namespace}),
+        ]
+
     def runtime(self, name: str = "torch") -> Obj:
         spec = {"mlPolicy": {"numNodes": 2}, "template": {"spec": self._replicated_jobs({})}}
         return self._object("TrainingRuntime", name, spec)
