@@ -168,7 +168,8 @@ class Result(Data):
                 }[rolled.effect]
             )
         if rolled and rolled.verdict:
-            parts.append(f"{rolled.verdict} ({rolled.steps[-1].reason.replace(';', ',')})")
+            worst = [step for step in rolled.steps if step.verdict == rolled.verdict][-1]
+            parts.append(f"{rolled.verdict} ({worst.reason.replace(';', ',')})")
         if stopped := self.stopped:
             losses_first = sorted(stopped.saved, key=lambda saved: (not saved.forced, saved.outcome == "exited"))
             parts += filter(None, [some(f"job {saved.job}: {saved}" for saved in losses_first)])

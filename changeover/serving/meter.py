@@ -104,7 +104,10 @@ class Comparison:
         verdict, reason = analysis.judge(unjudged, old, meanwhile, self._roll.checks, last_look=last)
         if verdict == "passed":
             window = window.model_copy(update={"new_at_last_pass": new})
-        ours, theirs = analysis.total(analysis.since(new, window.new_at_start)), analysis.total(meanwhile or old)
+        ours, theirs = (
+            analysis.total(analysis.since(new, window.new_at_start)),
+            analysis.total(meanwhile if window.old_pods else old),
+        )
         if verdict != "failed":
             verdict = "passed" if window.new_at_last_pass else verdict
             reason = f"new: {ours.errors} of {ours.requests} failed; old: {theirs.errors} of {theirs.requests}"

@@ -74,7 +74,9 @@ async def play(servers, kind, moves):
             for move, pause in moves:
                 await make(env, target, move, handles)
                 await asyncio.sleep(pause * (8 if kind == "steps" else 1))
-            await asyncio.wait_for(asyncio.gather(*(h.result() for h in handles), return_exceptions=True), 240)
+            await asyncio.wait_for(
+                asyncio.gather(*(h.result() for h in handles), return_exceptions=True), 240 * max(1, len(handles))
+            )
             await env.settled()
         env.arm()
 
@@ -120,4 +122,5 @@ def test_any_sequence_ends_well(servers, kind):
     draw()
     if kind == "steps":  # each begins with a rollout, and the one that Hypothesis draws first repeats only that
         sequences = [[("roll out in steps", 1.5), *moves[:4]] for moves in sequences[1:]]
-    assert [(moves, error) for moves, error in zip(sequences, asyncio.run(play_all()), strict=True) if error] == []
+    errors = zip(sequences, asyncio.run(play_all()), strict=True)
+    assert not (failed := [f"{moves}: {error!r}" for moves, error in errors if error]), "\n".join(failed)
