@@ -23,6 +23,8 @@ UNSEEN_RISE = {"errors": 0.05, "rejected": 0.15}
 """To pass, the requests must rule out a rise of this much."""
 BENEFIT_OF_THE_DOUBT = 10
 """The old version is in production, so it starts with this many good requests."""
+LEAST_TIMED = 20
+"""Fewer requests give no p95 to compare with."""
 _WORDS = {"errors": "failed", "rejected": "got a 4xx"}
 
 
@@ -136,8 +138,8 @@ def _findings(pair: _Pair, limits: Checks, least_failures: int) -> Iterator[tupl
     if limits.max_error_rate is not None and _rate(new, "errors") > limits.max_error_rate:
         reason = f"{_compare(pair, 'errors')}, and --max-error-rate is {percent(limits.max_error_rate)}"
         yield statistics.as_many(new.errors, new.requests, limits.max_error_rate), reason
-    if (limit := _latency_limit(old, limits)) and new.p95 and new.p95 > limit:
-        before = f"; old: {_milliseconds(old.p95)}" if old.p95 else ""
+    if (limit := _latency_limit(pair, limits)) and new.p95 and new.p95 > limit:
+        before = f"; old: {_milliseconds(old_p95)}" if (old_p95 := _old_p95(pair)) else ""
         reason = (
             f"{pair.prefix}new: a p95 of {_milliseconds(new.p95)}{before}, and --max-latency is {limits.max_latency}"
         )
@@ -153,13 +155,18 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms"
 
 
-def _latency_limit(old: Counts, limits: Checks) -> float | None:
+def _old_p95(pair: _Pair) -> float | None:
+    """From the same time as the new version's if it can be, since a new cluster's start may have slowed the old one."""
+    return next((counts.p95 for counts in (pair.old_meanwhile, pair.old) if counts.timed >= LEAST_TIMED), None)
+
+
+def _latency_limit(pair: _Pair, limits: Checks) -> float | None:
     """None if there is none, or if it is relative to an old version that has served too little."""
     if not limits.max_latency:
         return None
     if not limits.max_latency.endswith("x"):
         return float(limits.max_latency.removesuffix("ms")) / 1000
-    return old.p95 * float(limits.max_latency.removesuffix("x")) if old.p95 and old.timed >= 20 else None
+    return old_p95 * float(limits.max_latency.removesuffix("x")) if (old_p95 := _old_p95(pair)) else None
 
 
 def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
@@ -169,5 +176,5 @@ def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
             return False
     if limits.max_error_rate and statistics.interval(new.errors, new.requests)[1] > limits.max_error_rate:
         return False
-    limit = _latency_limit(old, limits)
+    limit = _latency_limit(whole, limits)
     return not limits.max_latency or bool(limit and new.p95 and new.p95 <= limit)

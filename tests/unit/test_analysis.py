@@ -132,3 +132,13 @@ def test_options_are_read_as_people_type_them():
 def test_options_that_are_ambiguous_or_would_be_ignored_are_refused(options, why):
     with pytest.raises(Refused, match=why):
         Rollout.parse({"target": "rayservice/a", **options}).check_consistent()
+
+
+def test_latency_is_compared_with_the_old_version_in_the_same_time():
+    def timed(number, bucket):
+        return {"app": Counts(requests=number, latencies={bucket: number})}
+
+    slowed_by_the_new_clusters_start, at_20_ms, at_100_ms = timed(1000, 26), timed(120, 17), timed(120, 26)
+    limits = Checks(max_latency="2x")
+    assert analysis.judge(at_100_ms, slowed_by_the_new_clusters_start, at_20_ms, limits).verdict == "failed"
+    assert analysis.judge(at_20_ms, slowed_by_the_new_clusters_start, at_20_ms, limits).verdict == "passed"
