@@ -48,6 +48,11 @@ class Releases:
         failed = f"{len(seen)} requests failed, over {seen[-1] - seen[0]:.2f} s" if seen else "no request failed"
         print(f"{what}: {failed}\n  {result.outcome}: {result.summary}", flush=True)
 
+    async def slower(self) -> None:
+        """On busy cores Serve itself adds tens of milliseconds, so the old version must take more than that."""
+        await self.roll(self.patch("quick", DELAY_SECONDS="0.1"))
+        await self.bad("takes 500 ms, not 100", "slow", self.patch("slow", DELAY_SECONDS="0.5"), max_latency="2x")
+
     async def good(self, rounds: int) -> None:
         """The first half are of a service that fails one request in fifty by itself."""
         verdicts, lost = Counter[str | None](), self.answers["lost"]
@@ -76,9 +81,7 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
         await releases.good(options.rounds)
         await releases.bad("fails every request", "broken", releases.patch("broken"))
         await releases.bad("fails one in ten", "flaky", releases.patch("flaky", FAIL_EVERY="10"))
-        await releases.bad(
-            "takes 100 ms, not 20", "slow", releases.patch("slow", DELAY_SECONDS="0.1"), max_latency="2x"
-        )
+        await releases.slower()
         print(f"in all, {answers['lost']} of {answers.total()} requests were lost", flush=True)
         await releases.stock()
     await bench.remove(TARGET)

@@ -33,7 +33,8 @@ class Rollouts:
 
         async def check(view: View) -> str | None:
             (service,) = await view.list(Query("Service", self.bench.namespace, "echo-serve-svc"))
-            return None if (service["spec"]["selector"][ray.CLUSTER] == cluster) == holds else "no switch"
+            selected = service["spec"]["selector"].get(ray.CLUSTER)  # during the canary, none
+            return None if selected and (selected == cluster) == holds else "no switch"
 
         return await self.bench.wait(check)
 
