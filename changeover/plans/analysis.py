@@ -25,6 +25,8 @@ BENEFIT_OF_THE_DOUBT = 10
 """The old version is in production, so it starts with this many good requests."""
 LEAST_TIMED = 20
 """Fewer requests give no p95 to compare with."""
+STEADY_TIMED = 1000
+"""With fewer, one stall of the old version can raise its p95 enough to hide a new version that is slower."""
 _WORDS = {"errors": "failed", "rejected": "got a 4xx"}
 
 
@@ -49,10 +51,13 @@ class Counts(Data):
 
     @property
     def p95(self) -> float | None:
+        return self.quantile(0.95)
+
+    def quantile(self, share: float) -> float | None:
         """In seconds, to within a tenth."""
         seen = 0
         for bucket in sorted(self.latencies):
-            if (seen := seen + self.latencies[bucket]) >= 0.95 * self.timed:
+            if (seen := seen + self.latencies[bucket]) >= share * self.timed:
                 return _seconds(bucket + 0.5)
         return None
 
@@ -139,7 +144,7 @@ def _findings(pair: _Pair, limits: Checks, least_failures: int) -> Iterator[tupl
         reason = f"{_compare(pair, 'errors')}, and --max-error-rate is {percent(limits.max_error_rate)}"
         yield statistics.as_many(new.errors, new.requests, limits.max_error_rate), reason
     if (limit := _latency_limit(pair, limits)) and new.p95 and new.p95 > limit:
-        before = f"; old: {_milliseconds(old_p95)}" if (old_p95 := _old_p95(pair)) else ""
+        before = f"; old: {_milliseconds(old_p95)}" if (old_p95 := _old_times(pair).p95) else ""
         reason = (
             f"{pair.prefix}new: a p95 of {_milliseconds(new.p95)}{before}, and --max-latency is {limits.max_latency}"
         )
@@ -155,9 +160,9 @@ def _milliseconds(seconds: float) -> str:
     return f"{seconds * 1000:.0f} ms"
 
 
-def _old_p95(pair: _Pair) -> float | None:
-    """From the same time as the new version's if it can be, since a new cluster's start may have slowed the old one."""
-    return next((counts.p95 for counts in (pair.old_meanwhile, pair.old) if counts.timed >= LEAST_TIMED), None)
+def _old_times(pair: _Pair) -> Counts:
+    """From the same time as the new version's if they can be, since a new cluster's start may slow the old one."""
+    return next((counts for counts in (pair.old_meanwhile, pair.old) if counts.timed >= LEAST_TIMED), Counts())
 
 
 def _latency_limit(pair: _Pair, limits: Checks) -> float | None:
@@ -166,7 +171,7 @@ def _latency_limit(pair: _Pair, limits: Checks) -> float | None:
         return None
     if not limits.max_latency.endswith("x"):
         return float(limits.max_latency.removesuffix("ms")) / 1000
-    return old_p95 * float(limits.max_latency.removesuffix("x")) if (old_p95 := _old_p95(pair)) else None
+    return old_p95 * float(limits.max_latency.removesuffix("x")) if (old_p95 := _old_times(pair).p95) else None
 
 
 def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
@@ -177,4 +182,13 @@ def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
     if limits.max_error_rate and statistics.interval(new.errors, new.requests)[1] > limits.max_error_rate:
         return False
     limit = _latency_limit(whole, limits)
-    return not limits.max_latency or bool(limit and new.p95 and new.p95 <= limit)
+    is_fast_enough = bool(limit and new.p95 and new.p95 <= limit and not _may_hide_in_a_stall(whole, limits))
+    return not limits.max_latency or is_fast_enough
+
+
+def _may_hide_in_a_stall(pair: _Pair, limits: Checks) -> bool:
+    """Whether the medians differ by more than the factor that is allowed for the p95, on few requests."""
+    old, factor = _old_times(pair), limits.max_latency or ""
+    if not factor.endswith("x") or old.timed >= STEADY_TIMED:
+        return False
+    return (pair.new.quantile(0.5) or 0) > float(factor.removesuffix("x")) * (old.quantile(0.5) or 0)

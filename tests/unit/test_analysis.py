@@ -142,3 +142,10 @@ def test_latency_is_compared_with_the_old_version_in_the_same_time():
     limits = Checks(max_latency="2x")
     assert analysis.judge(at_100_ms, slowed_by_the_new_clusters_start, at_20_ms, limits).verdict == "failed"
     assert analysis.judge(at_20_ms, slowed_by_the_new_clusters_start, at_20_ms, limits).verdict == "passed"
+
+
+@pytest.mark.parametrize(("times", "expected"), [(1, "not enough traffic to tell"), (10, "passed")])
+def test_a_stall_of_the_old_version_does_not_pass_a_slower_one_on_few_requests(times, expected):
+    old = {"app": Counts(requests=200 * times, latencies={26: 185 * times, 33: 15 * times})}
+    new = {"app": Counts(requests=120 * times, latencies={35: 120 * times})}
+    assert analysis.judge(new, old, old, Checks(max_latency="2x")).verdict == expected
