@@ -7,28 +7,32 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 from pydantic import TypeAdapter
-from temporalio.client import Client
 
 from changeover import names
 from changeover.api.errors import Unsuccessful
 from changeover.embedded import programs
 from changeover.embedded.home import SECLUDED, Home
-from changeover.kube import kubeconfig, login
-from changeover.worker import process
-from changeover.worker.plugin import ChangeoverPlugin
+from changeover.kube import kubeconfig
 
 
-class Plugin(ChangeoverPlugin):
-    def scopes(self) -> list[str]:
-        """A person's kubeconfig is seldom allowed to watch the whole cluster."""
-        return sorted(self.kube.visited)
+def _load_worker() -> None:
+    """It takes a second or more, and so does the server's start."""
+    from changeover.kube import login
+    from changeover.worker import process
+
+    process.log_as_json()
+    login.load_library()
 
 
 async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_seconds: float, *, secluded: bool) -> None:
-    asyncio.get_running_loop().call_soon(login.load_library)  # while the server starts
-    async with programs.temporal_server(temporal, home.path, secluded=secluded) as server:
+    async with programs.temporal_server(temporal, home.path, secluded=secluded, meanwhile=_load_worker) as server:
+        from temporalio.client import Client
+
+        from changeover.worker import process
+        from changeover.worker.plugin import PersonalPlugin
+
         client = await Client.connect(server.address)
-        plugin = Plugin(cluster=cluster, guard_cap=None)
+        plugin = PersonalPlugin(cluster=cluster, guard_cap=None)
         if cluster.credentials.plugin:
             plugin.kube.last_command = home.last_opened
         worker = process.make_worker(client, names.TASK_QUEUE, plugin)
@@ -53,7 +57,6 @@ async def serve(home: Home, cluster: kubeconfig.Cluster, temporal: str, idle_sec
 def main(folder: str, temporal: str, idle_seconds: str, network: str) -> None:
     home = Home(Path(folder))
     cluster = TypeAdapter(kubeconfig.Cluster).validate_json(sys.stdin.buffer.read())
-    process.log_as_json()
     try:
         with FileLock(home.alive, timeout=30):
             asyncio.run(serve(home, cluster, temporal, float(idle_seconds), secluded=network == SECLUDED))

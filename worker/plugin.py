@@ -81,3 +81,9 @@ class ChangeoverPlugin(SimplePlugin):
             finally:
                 loops.cancel()
                 await asyncio.gather(loops, return_exceptions=True)
+
+
+class PersonalPlugin(ChangeoverPlugin):
+    def scopes(self) -> list[str]:
+        """A person's kubeconfig is seldom allowed to watch the whole cluster."""
+        return sorted(self.kube.visited)

@@ -168,11 +168,17 @@ class TemporalServer(NamedTuple):
 
 @asynccontextmanager
 async def temporal_server(
-    program: str, folder: Path, ports: Sequence[int] = (), *, secluded: bool = False
+    program: str,
+    folder: Path,
+    ports: Sequence[int] = (),
+    *,
+    secluded: bool = False,
+    meanwhile: Callable[[], None] | None = None,
 ) -> AsyncIterator[TemporalServer]:
-    """A secluded server's ports stay ours even if it dies, so that nobody else can pose as it."""
-    from temporalio.client import Client
+    """A secluded server's ports stay ours even if it dies, so that nobody else can pose as it.
 
+    `meanwhile` is called while the server starts.
+    """
     with _listening(2 if secluded else 0) as sockets:
         port, ui_port = _ports(sockets) if secluded else (ports or free_ports(2))
         command = [program, "server", "start-dev", "--ip=127.0.0.1", f"--port={port}", f"--ui-port={ui_port}"]
@@ -184,6 +190,8 @@ async def temporal_server(
             command = private_network.command(os.getuid(), sockets, command)
 
         async def ready() -> None:
+            from temporalio.client import Client  # slow to import, so not before the server is starting
+
             reader, writer = await asyncio.open_connection("127.0.0.1", port)
             with closing(writer):
                 await reader.readexactly(1)  # gRPC speaks first, and the client is slow to give up
@@ -192,5 +200,7 @@ async def temporal_server(
         # It will not start unless its user has a name, and a container's often has none.
         variables = _TEMPORAL_VARIABLES | {"USER": os.environ.get("USER") or str(os.getuid())}
         async with running(command, log, variables, sockets) as process:
+            if meanwhile:
+                meanwhile()
             await wait_until(ready, process, log)
             yield TemporalServer(address, f"http://127.0.0.1:{ui_port}", process)
