@@ -50,7 +50,7 @@ OVERWRITES = """
 import os, time, torch
 step = torch.load("/state/last.pt")["step"] if os.path.exists("/state/last.pt") else 0
 print("starting at step", step, flush=True)
-for _ in torch.utils.data.DataLoader(range(100_000), num_workers=2):
+for _ in torch.utils.data.DataLoader(range(100_000), num_workers=2, multiprocessing_context="fork"):
     time.sleep(0.5)
     step += 1
     print("finished step", step, flush=True)

@@ -94,12 +94,13 @@ def save(*_):
     print("saved", flush=True)
     sys.exit()
 
-if "RANK" in os.environ:
-    torch.distributed.init_process_group("gloo")
-signal.signal(signal.SIGTERM, save)
-for step, _ in enumerate(torch.utils.data.DataLoader(range(100_000), num_workers=2)):
-    print("finished step", step, flush=True)
-    time.sleep(0.2)
+if __name__ == "__main__":  # from Python 3.14 on, the loader's workers import this file
+    if "RANK" in os.environ:
+        torch.distributed.init_process_group("gloo")
+    signal.signal(signal.SIGTERM, save)
+    for step, _ in enumerate(torch.utils.data.DataLoader(range(100_000), num_workers=2)):
+        print("finished step", step, flush=True)
+        time.sleep(0.2)
 """
 
 

@@ -35,5 +35,5 @@ class Line(lightning.LightningModule):
 saver = ModelCheckpoint(sys.argv[1], every_n_train_steps=40, save_last=True, save_on_exception=True)
 trainer = lightning.Trainer(max_epochs=1000, callbacks=[saver], enable_progress_bar=False, logger=False)
 last = Path(sys.argv[1], "last.ckpt")
-loader = torch.utils.data.DataLoader(torch.rand(10_000, 1), num_workers=2)
+loader = torch.utils.data.DataLoader(torch.rand(10_000, 1), num_workers=2, multiprocessing_context="fork")
 trainer.fit(Line(), loader, ckpt_path=last if last.exists() else None)

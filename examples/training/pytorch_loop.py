@@ -46,7 +46,13 @@ def every_rank_stops() -> bool:
 
 
 # In a pod, torchrun signals each rank's whole process group. The loader's workers leave it.
-loader = DataLoader(torch.randn(100_000, 100), batch_size=8, num_workers=2, worker_init_fn=lambda _: os.setpgid(0, 0))
+loader = DataLoader(
+    torch.randn(100_000, 100),
+    batch_size=8,
+    num_workers=2,
+    multiprocessing_context="fork",
+    worker_init_fn=lambda _: os.setpgid(0, 0),
+)
 if first_rank:
     print(f"starting at step {step}", flush=True)
 for batch in loader:
