@@ -80,7 +80,7 @@ class Steps:
         for obj in (s.target, *s.parts, *s.pods, *services):
             kept = [obj["metadata"].get(field) for field in ("labels", "annotations", "finalizers")]
             state.setdefault(obj["kind"], []).append([*kept, obj["spec"]])
-        varying = rf'{cluster}|"v\d+"|kube-api-access-\w+|workers-to-delete": "\w+"'
+        varying = rf'{cluster}|"v\d+"|kube-api-access-\w+|(workers-to-delete|recreate-hash)": "\w+"'
         return {kind: sorted(re.sub(varying, "", json.dumps(obj)) for obj in listed) for kind, listed in state.items()}
 
     async def ours(self, surge: int, rounds: int, stock_state: Obj) -> None:
