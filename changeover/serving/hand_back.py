@@ -136,8 +136,8 @@ async def _decide(transfer: Transfer) -> str | None:
         return f"asking {transfer.target.ref.name} for replicas"
     if transfer.is_complete:
         return None
-    if growing := transfer.why_still_growing():
-        return growing
+    if waiting := transfer.why_still_growing() or await transfer.settle_missing_workers():
+        return waiting
     # One worker short only if there is no other way, and more only if no pod is even waiting for room.
     allowed = transfer.stepping.limits.unavailable
     is_full = all(map(placement.serving_on, placement.workers))

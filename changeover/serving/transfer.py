@@ -134,13 +134,28 @@ class Transfer:
         active = (
             self.old if self.target is self.new or rayservice.active(self.s.target) != self.new.ref.name else self.new
         )
-        replacements = self.stepping.out_of_traffic != active.ref.name
+        # On the way back, the old cluster may have no replica yet. Its next pods must not get traffic until it has.
+        can_serve = active.cluster().can_serve(active.cluster().holdings())
+        replacements = (can_serve or active is self.source) and self.stepping.out_of_traffic != active.ref.name
         await traffic_split.split(
             self.ctx.kube, self.s.target, active.placement.raycluster, chosen, others, replacements=replacements
         )
         return chosen
 
     # Shrinking the source
+
+    async def settle_missing_workers(self) -> str | None:
+        """The source's workers that have no pod yet count against the limits, but cannot be removed by name.
+
+        They are waited for, and withdrawn only if they never come: on a plain scale-down, KubeRay deletes any pod.
+        """
+        source = self.source.cluster()
+        made = Counter(worker.group for worker in source.workers)
+        if not Counter(source.asked) - made:
+            return None
+        if time.monotonic() - self._grown_at >= IDLE_SECONDS:
+            await self.source.set_workers({group: min(size, made[group]) for group, size in source.asked.items()})
+        return f"waiting for KubeRay to make the workers of {self.source.ref.name}"
 
     async def workers_to_remove(self, unavailable: int) -> list[Worker]:
         least = moves.floors(self.stepping.old_size, self.stepping.densest, unavailable)

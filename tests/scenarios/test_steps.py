@@ -181,6 +181,25 @@ async def test_an_abort_at_any_step_loses_no_request_and_ends_as_it_began(env, s
     await assert_as_it_began(env, target, before)
 
 
+async def test_an_abort_before_kuberay_has_made_the_next_worker_keeps_the_only_one_that_serves(env):
+    target = await add_service(env, spare=0)
+    before = await shape(env, target)
+    async with env.load(target) as answers:
+        handle = await env.start(Rollout, target, patch=version("v2"), max_surge=0, bake=300, step_time=1)
+        await reached(handle, ADDING, 3)
+        await env.until(target, lambda s: len(s.pods) == 4)  # two heads, and two new workers
+        async with env.operator_down():
+            newest = max(await env.all("Pod"), key=lambda pod: pod["metadata"]["creationTimestamp"])
+            await env.kube.delete(query(newest), uid(newest))
+            await handle.cancel()
+            await asyncio.sleep(8)
+        with pytest.raises(Failed, match="cancelled; it is back on its old spec"):
+            await handle.result()
+
+    assert "lost" not in answers
+    await assert_as_it_began(env, target, before)
+
+
 async def test_a_bad_version_leaves_traffic_at_its_first_step_even_with_a_worker_short(env):
     target = await add_service(env, spare=0)
     before = await shape(env, target)
