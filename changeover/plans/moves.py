@@ -25,6 +25,8 @@ class Worker:
     replicas: Counter[str]
     """Those that serve."""
     is_running: bool = True
+    takes_traffic: bool = True
+    """False for one that has started since traffic was last routed."""
 
 
 @dataclass
@@ -123,7 +125,9 @@ def workers_to_remove(source: Cluster, target: Cluster, least: Shares) -> list[W
 
     chosen: list[Worker] = []
     holdings = source.holdings()
-    in_order = sorted(source.workers, key=lambda w: (not lacking[w.group], w.is_running, w.replicas.total(), w.name))
+    in_order = sorted(
+        source.workers, key=lambda w: (w.takes_traffic, not lacking[w.group], w.is_running, w.replicas.total(), w.name)
+    )
     for worker in in_order if source.is_divisible else []:
         if len(chosen) < lacking.total() and source.can_serve(rest := holdings - _held_by(worker)) and is_enough(rest):
             chosen.append(worker)

@@ -159,8 +159,13 @@ class Transfer:
 
     async def workers_to_remove(self, unavailable: int) -> list[Worker]:
         least = moves.floors(self.stepping.old_size, self.stepping.densest, unavailable)
-        target = self.target.cluster()
-        return moves.workers_to_remove(await self.source.as_source(), target, least) if target.lacking() else []
+        if not (target := self.target.cluster()).lacking():
+            return []
+        source = await self.source.as_source()
+        with_traffic = {name(pod) for pod in self.source.placement.workers if self.takes_traffic(pod)}
+        for worker in source.workers:
+            worker.takes_traffic = worker.name in with_traffic
+        return moves.workers_to_remove(source, target, least)
 
     async def begin_removal(self, workers: list[Worker], *, ends_traffic: bool = False) -> None:
         """Writes in the lock which workers leave. `removal.finish` does the rest."""
