@@ -89,7 +89,11 @@ class Steps:
         for _ in range(rounds):
             runs.append(await self.timed(f"surge {surge}", self.bench.client.run(self.request(max_surge=surge))))
             state = await self.end_state()
-            differences.update(kind for kind in stock_state | state if state.get(kind) != stock_state.get(kind))
+            for kind in (kind for kind in stock_state | state if state.get(kind) != stock_state.get(kind)):
+                differences[kind] += 1
+                print(
+                    f"  {kind} with stock: {stock_state.get(kind)}\n  {kind} with ours: {state.get(kind)}", flush=True
+                )
         report(f"--max-surge {surge}", [seconds for seconds, _ in runs])
         report("  GPU-seconds", [held for _, held in runs])
         print(f"  kinds of object that ended otherwise than with stock: {dict(differences)}", flush=True)

@@ -5,7 +5,7 @@ Capacity moves from a source cluster to a target. Going back is the same with th
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import dataclass, field
 
 from changeover.records import Limits, Size
@@ -25,8 +25,6 @@ class Worker:
     replicas: Counter[str]
     """Those that serve."""
     is_running: bool = True
-    takes_traffic: bool = True
-    """False for one that has started since traffic was last routed."""
 
 
 @dataclass
@@ -115,8 +113,13 @@ def replicas_to_ask(target: Cluster, placed: Counter[str], asked: dict[str, int]
     return {key: min(size, max(wanted[key], asked.get(key, 0))) for key, size in full.items()}
 
 
-def workers_to_remove(source: Cluster, target: Cluster, least: Shares) -> list[Worker]:
-    """As many as the target lacks, so long as `least` is kept. All of them, if the rest could not serve."""
+def workers_to_remove(
+    source: Cluster, target: Cluster, least: Shares, without_traffic: Container[str] = ()
+) -> list[Worker]:
+    """As many as the target lacks, so long as `least` is kept. All of them, if the rest could not serve.
+
+    The workers that `without_traffic` names have started since traffic was last routed, and go first.
+    """
     lacking, theirs = target.lacking(), target.shares(target.holdings(), least)
 
     def is_enough(holdings: Counter[str]) -> bool:
@@ -126,7 +129,8 @@ def workers_to_remove(source: Cluster, target: Cluster, least: Shares) -> list[W
     chosen: list[Worker] = []
     holdings = source.holdings()
     in_order = sorted(
-        source.workers, key=lambda w: (w.takes_traffic, not lacking[w.group], w.is_running, w.replicas.total(), w.name)
+        source.workers,
+        key=lambda w: (w.name not in without_traffic, not lacking[w.group], w.is_running, w.replicas.total(), w.name),
     )
     for worker in in_order if source.is_divisible else []:
         if len(chosen) < lacking.total() and source.can_serve(rest := holdings - _held_by(worker)) and is_enough(rest):

@@ -131,16 +131,20 @@ class Transfer:
         chosen = [*staying, *filter(self.takes_traffic, self.target.placement.pods), *joining]
         names_chosen = set(map(name, chosen))
         others = [pod for pod in self.s.pods if name(pod) not in names_chosen]
-        active = (
-            self.old if self.target is self.new or rayservice.active(self.s.target) != self.new.ref.name else self.new
-        )
-        # On the way back, the old cluster may have no replica yet. Its next pods must not get traffic until it has.
-        can_serve = active.cluster().can_serve(active.cluster().holdings())
-        replacements = (can_serve or active is self.source) and self.stepping.out_of_traffic != active.ref.name
+        is_promoted = self.target is self.old and rayservice.active(self.s.target) == self.new.ref.name
+        active = self.new if is_promoted else self.old
+        replacements = self._may_new_pods_take_traffic(active)
         await traffic_split.split(
             self.ctx.kube, self.s.target, active.placement.raycluster, chosen, others, replacements=replacements
         )
         return chosen
+
+    def _may_new_pods_take_traffic(self, active: Side) -> bool:
+        """On the way back, the old cluster may have no replica yet. Its next pods must wait until it has."""
+        if self.stepping.out_of_traffic == active.ref.name:
+            return False
+        cluster = active.cluster()
+        return active is self.source or cluster.can_serve(cluster.holdings())
 
     # Shrinking the source
 
@@ -161,11 +165,8 @@ class Transfer:
         least = moves.floors(self.stepping.old_size, self.stepping.densest, unavailable)
         if not (target := self.target.cluster()).lacking():
             return []
-        source = await self.source.as_source()
-        with_traffic = {name(pod) for pod in self.source.placement.workers if self.takes_traffic(pod)}
-        for worker in source.workers:
-            worker.takes_traffic = worker.name in with_traffic
-        return moves.workers_to_remove(source, target, least)
+        without_traffic = {name(pod) for pod in self.source.placement.workers if not self.takes_traffic(pod)}
+        return moves.workers_to_remove(await self.source.as_source(), target, least, without_traffic)
 
     async def begin_removal(self, workers: list[Worker], *, ends_traffic: bool = False) -> None:
         """Writes in the lock which workers leave. `removal.finish` does the rest."""
