@@ -54,6 +54,7 @@ class Bench:
     env: dict[str, str]
     worker: asyncio.subprocess.Process
     metrics_port: int
+    folder: Path
 
     @property
     def namespace(self) -> str:
@@ -124,7 +125,8 @@ async def bench(options: argparse.Namespace) -> AsyncIterator[Bench]:
         command, log = [COMMAND, "worker", "-n", samples.namespace, f"--listen=127.0.0.1:{port}"], folder / "worker.log"
         worker = await exits.enter_async_context(programs.running(command, log, env))
         await asyncio.sleep(4)
-        yield Bench(kube, samples, Changeover(await Client.connect(server.address), cluster=cluster), env, worker, port)
+        client = Changeover(await Client.connect(server.address), cluster=cluster)
+        yield Bench(kube, samples, client, env, worker, port, folder)
 
 
 def main(parser: argparse.ArgumentParser, measure: Callable[[Bench, argparse.Namespace], Awaitable[None]]) -> None:

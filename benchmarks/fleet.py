@@ -52,6 +52,10 @@ async def metrics(bench: Bench) -> Counter[str]:
         )
 
 
+def api_requests(used: Counter[str]) -> int:
+    return sum(value for name, value in used.items() if name.startswith("changeover_api_requests_total"))
+
+
 def cpu_seconds() -> Counter[str]:
     """By program, for everything on this machine."""
     used: Counter[str] = Counter()
@@ -68,7 +72,7 @@ async def ours(bench: Bench, size: int) -> float:
     busiest = {name: round(used, 1) for name, used in (cpu_seconds() - cpu).most_common(8)}
     outcomes = Counter(member.outcome for member in (await handle.result()).members)
     used = await metrics(bench) - before
-    requests = sum(value for name, value in used.items() if name.startswith("changeover_api_requests_total"))
+    requests = api_requests(used)
     peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{bench.worker.pid}/status").read_text())[0]
     runs = [run async for run in bench.client.temporal.list_workflows("WorkflowType = 'Fleet'")]
     steps = {name.split('"')[1]: round(value / size, 2) for name, value in used.items() if "step_seconds_sum" in name}

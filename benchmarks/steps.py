@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from benchmarks.bench import Bench, arguments, main, report
 from benchmarks.clients import clients, streams
-from benchmarks.fleet import metrics
+from benchmarks.fleet import api_requests, metrics
 from changeover import Failed, Rollout
 from changeover.kinds import pods, ray, rayservice
 from changeover.local import gpus
@@ -148,7 +148,7 @@ async def cost(steps: Steps) -> None:
     before, began = await metrics(steps.bench), time.monotonic()
     await (handle := await steps.bench.client.start(steps.request(max_surge=1))).result()
     seconds, used = time.monotonic() - began, await metrics(steps.bench) - before
-    requests = sum(value for key, value in used.items() if key.startswith("changeover_api_requests_total"))
+    requests = api_requests(used)
     run = (await handle.workflow.describe()).raw_info
     each = [total / steps.workers for total in (seconds, requests, run.history_length, run.history_size_bytes / 1024)]
     print("{} workers; for each, {:.1f} s, {:.0f} API requests, {:.0f} events, {:.0f} KB".format(steps.workers, *each))

@@ -19,7 +19,6 @@ NO_RIGHTS_SECONDS = 300
 
 class CordonLoop(Loop):
     name = "cordon"
-    watch_seconds = 240
 
     async def round(self, view: View) -> None:
         try:

@@ -46,7 +46,6 @@ class _Attempts:
 
 class DrainLoop(Loop):
     name = "drain"
-    watch_seconds = 240  # it watches many kinds, and its budgets hold a drain meanwhile
 
     def __init__(self, kube: Kube, worker: Worker, scope: str, cap: float) -> None:
         super().__init__(kube, worker, scope)

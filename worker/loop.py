@@ -5,6 +5,7 @@ Any number of workers may run them at once. A workflow's id is derived from its 
 
 import asyncio
 import logging
+import random
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -18,7 +19,7 @@ from temporalio.worker import Worker
 
 from changeover import metrics
 from changeover.api.errors import Failed
-from changeover.kube.client import WATCH_SECONDS, Kube
+from changeover.kube.client import Kube
 from changeover.kube.view import View
 from changeover.lock.problems import Problem, isolated
 from changeover.objects import Obj, namespace, ref
@@ -26,6 +27,8 @@ from changeover.objects import Obj, namespace, ref
 log = logging.getLogger(__name__)
 
 ROUND_SECONDS = 2.0
+WATCH_SECONDS = (450, 750)
+"""Each loop takes a time in this range, so that they do not all list at once."""
 LOG_AGAIN_SECONDS = 600.0
 
 Subject = tuple[str, str]
@@ -34,7 +37,6 @@ Subject = tuple[str, str]
 
 class Loop(ABC):
     name: ClassVar[str]
-    watch_seconds: ClassVar[int] = WATCH_SECONDS
 
     def __init__(self, kube: Kube, worker: Worker, scope: str) -> None:
         self.kube, self.worker, self.scope = kube, worker, scope
@@ -51,10 +53,11 @@ class Loop(ABC):
         """Does what is due. The work on each object goes through `attempt`."""
 
     async def pause(self, view: View) -> None:
+        view.follow()
         await asyncio.sleep(ROUND_SECONDS)
 
     async def run(self) -> None:
-        async with View(self.kube, self.watch_seconds) as view:
+        async with View(self.kube, random.randint(*WATCH_SECONDS)) as view:
             while True:
                 self._found = {}
                 with isolated(self._record, self.scope):

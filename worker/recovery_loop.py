@@ -34,7 +34,7 @@ class RecoveryLoop(Loop):
     async def round(self, view: View) -> None:
         self._ages: list[float] = []
         try:
-            busy = await self.kube.list(Query("Lease", self.scope, labels=lease.BUSY))
+            busy = await view.list(Query("Lease", self.scope, labels=lease.BUSY))
             for obj in busy:
                 await self.attempt(obj, partial(self._look_after, obj))
             self._versions = set(map(_version, busy))

@@ -24,6 +24,9 @@ from changeover.redaction import redact
 
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
+SILENT_SECONDS = 75
+"""A watch that has had no event for this long is dead: the API server sends a bookmark every minute."""
+PAGE = 2000
 LOGIN_SECONDS = 600
 LOGIN_RETRY_SECONDS = 10
 DISCOVERY_SECONDS = 10
@@ -51,6 +54,7 @@ class Call(NamedTuple):
     params: dict[str, str] | None = None
     headers: dict[str, str] | None = None
     timeout: float = TIMEOUT
+    longest_silence: float | None = None
 
 
 class Reply(NamedTuple):
@@ -76,6 +80,7 @@ class Kube:
         self._login_failure: str | None = None
         self._clock = ServerClock()
         self._lock = asyncio.Lock()
+        self._discovering = asyncio.Lock()
 
     async def __aenter__(self) -> Self:
         self._login = await log_in(self.cluster)
@@ -121,7 +126,7 @@ class Kube:
             # A live list of pods reads the whole namespace from etcd. The API server's cache is believed
             # when it says that there are pods, and never when it says that there are none.
             for cache in [{"resourceVersion": "0"}] * (cached and where.kind == "Pod") + [{}]:
-                found = (await self.read(Call("GET", path, params=params | cache, timeout=60))).json()
+                found = await self._all_pages(path, params, cache)
                 if found["items"]:
                     break
         except ApiError as error:
@@ -131,21 +136,41 @@ class Kube:
         kind = {"kind": where.kind, "apiVersion": found["apiVersion"]}
         return [kind | item for item in found["items"]], found["metadata"]["resourceVersion"]
 
+    async def _all_pages(self, path: str, params: dict[str, str], of_first_page: dict[str, str]) -> Obj:
+        items: list[Obj] = []
+        of_page = of_first_page
+        while True:
+            call = Call("GET", path, params=params | {"limit": str(PAGE)} | of_page, timeout=60)
+            page: Obj = (await self.read(call)).json()
+            items += page["items"]
+            if not page["metadata"].get("continue"):
+                return page | {"items": items}
+            of_page = {"continue": page["metadata"]["continue"]}
+
     async def watch(self, where: Query, version: str, seconds: int = WATCH_SECONDS) -> AsyncIterator[tuple[str, Obj]]:
         """Ends in time, even if the connection has gone silent."""
-        if not version:  # its kind is not installed
-            await asyncio.sleep(DISCOVERY_SECONDS)
+        if not version:
+            await self._wait_for_group(where.kind, seconds)
             return
-        params = {"watch": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)} | _selector(where)
+        params = {"watch": "1", "allowWatchBookmarks": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
         path = await self.path(where._replace(name=""))
-        async with self._open(Call("GET", path, params=params, timeout=seconds + 5)) as response:
+        call = Call("GET", path, params=params | _selector(where), timeout=seconds + 5, longest_silence=SILENT_SECONDS)
+        async with self._open(call) as response:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
             async for line in response.content:
                 event = from_json(line)
                 if event["type"] == "ERROR":
                     return
-                yield event["type"], event["object"]
+                if event["type"] != "BOOKMARK":
+                    yield event["type"], event["object"]
+
+    async def _wait_for_group(self, kind: str, seconds: float) -> None:
+        """For a kind that is not installed. All who wait share one request for the list of groups."""
+        group, deadline = RESOURCES[kind][0].partition("/")[0], time.monotonic() + seconds
+        await asyncio.sleep(DISCOVERY_SECONDS)
+        while group not in await self.groups() and time.monotonic() < deadline:
+            await asyncio.sleep(DISCOVERY_SECONDS)
 
     async def log(self, pod: Obj, timeout: float = TIMEOUT, **params: str) -> AsyncIterator[tuple[datetime, str]]:
         """A container's lines, each with the time at which its node logged it."""
@@ -247,14 +272,18 @@ class Kube:
 
     async def groups(self) -> dict[str, str]:
         """The API groups, each with its preferred version. None is forgotten: a restarting server lists too few."""
-        if time.monotonic() - self._discovered > DISCOVERY_SECONDS:
-            listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
-            self._groups |= {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
-            self._versions |= {group["name"]: [v["groupVersion"] for v in group["versions"]] for group in listed}
-            for version in self._incomplete():
-                self._kinds.pop(version, None)
-            self._discovered = time.monotonic()
+        async with self._discovering:
+            if time.monotonic() - self._discovered > DISCOVERY_SECONDS:
+                await self._discover()
         return self._groups
+
+    async def _discover(self) -> None:
+        listed = (await self.read(Call("GET", "/apis"))).json()["groups"]
+        self._groups |= {group["name"]: group["preferredVersion"]["groupVersion"] for group in listed}
+        self._versions |= {group["name"]: [v["groupVersion"] for v in group["versions"]] for group in listed}
+        for version in self._incomplete():
+            self._kinds.pop(version, None)
+        self._discovered = time.monotonic()
 
     def _incomplete(self) -> set[str]:
         """The versions of groups in which a kind has not been found, and may yet be installed."""
@@ -335,7 +364,7 @@ class Kube:
             server_hostname=login.server_name,
             proxy=login.proxy,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=call.timeout),
+            timeout=aiohttp.ClientTimeout(total=call.timeout, sock_read=call.longest_silence),
         )
 
 

@@ -26,7 +26,7 @@ class View:
     costs no watch."""
 
     def __init__(self, kube: Kube, watch_seconds: int = WATCH_SECONDS) -> None:
-        """After `watch_seconds` each query is listed afresh, so that is the longest that a dead watch can mislead."""
+        """After `watch_seconds` each query is listed afresh. So is one whose watch has gone silent."""
         self._kube, self._watch_seconds = kube, watch_seconds
         self._mirrors: dict[Query, _Mirror] = {}
         self._changed = asyncio.Event()
@@ -73,12 +73,16 @@ class View:
                 if mirror.task:
                     mirror.task.cancel()
 
+    def follow(self) -> None:
+        """Watches whatever has been read."""
+        for where, mirror in self._mirrors.items():
+            if not mirror.task:
+                mirror.task = asyncio.create_task(self._follow(where, mirror))
+                mirror.task.add_done_callback(self._ended)
+
     async def changed(self, timeout: float) -> None:
         if not self._changed.is_set():
-            for where, mirror in self._mirrors.items():
-                if not mirror.task:
-                    mirror.task = asyncio.create_task(self._follow(where, mirror))
-                    mirror.task.add_done_callback(self._ended)
+            self.follow()
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._changed.wait(), timeout)
             # Events come in bursts. The pause grows with the view, so that a check's cost stays bounded.

@@ -87,6 +87,21 @@ async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch,
         assert await waiting is None
 
 
+async def test_a_long_watch_that_has_not_even_a_bookmark_is_given_up(env, monkeypatch):
+    monkeypatch.setattr(kube_module, "SILENT_SECONDS", 0.5)
+    _, version = await env.kube.listing(where := Query("ConfigMap", env.ns))
+    with pytest.raises(kube_module.ApiError, match="no answer"):
+        assert [event async for event in env.kube.watch(where, version, seconds=50)] == []
+
+
+async def test_a_list_of_several_pages_is_whole(env, monkeypatch):
+    monkeypatch.setattr(kube_module, "PAGE", 2)
+    for index in range(5):
+        metadata = {"name": f"page-{index}", "namespace": env.ns, "labels": {"paged": "yes"}}
+        await env.kube.create({"kind": "ConfigMap", "metadata": metadata})
+    assert [obj["metadata"]["name"] for obj in await env.all("ConfigMap", "paged")] == [f"page-{n}" for n in range(5)]
+
+
 async def test_a_kind_that_drops_out_of_discovery_is_still_read(env, monkeypatch):
     await env.add_queue(gpus=1)
     real = kube_module.Kube.read
@@ -105,7 +120,7 @@ async def test_a_kind_that_is_not_installed_has_no_objects_and_cannot_be_written
 
     assert await env.kube.listing(where) == ([], "")
     assert await env.kube.get(where) is None
-    assert [event async for event in env.kube.watch(where, "")] == []
+    assert [event async for event in env.kube.watch(where, "", seconds=0)] == []
     with pytest.raises(kube_module.ApiError, match="not installed, so there is no HTTPRoute"):
         await env.kube.create({"kind": "HTTPRoute", "metadata": {"name": "web", "namespace": env.ns}})
 
