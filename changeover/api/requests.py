@@ -357,6 +357,11 @@ class Checks(Model):
     """Go back if the new version's p95 is above this time, such as 250ms, or this factor of the old one's, as 2x."""
 
     @property
+    def latency_factor(self) -> float | None:
+        """Set if `max_latency` is relative to the old version's."""
+        return float(self.max_latency[:-1]) if self.max_latency and self.max_latency.endswith("x") else None
+
+    @property
     def is_strict(self) -> bool:
         """Whether the user has asked for proof, so that a service which is too quiet to give it waits for them."""
         return bool(self.steps or self.max_latency) or self.max_error_rate is not None

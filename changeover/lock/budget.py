@@ -9,7 +9,6 @@ from changeover.kube.client import Kube
 from changeover.objects import (
     Obj,
     Query,
-    age,
     annotation,
     dig,
     label,
@@ -86,7 +85,7 @@ async def keep(kube: Kube, s: Snapshot, budget: Obj | None, since: datetime | No
         "matchExpressions": [{"key": key, "operator": "In", "values": sorted({label(pod, key) for pod in s.pods})}]
     }
     was_lifted = budget and annotation(budget, names.BLOCKING_SINCE) and not budget["spec"].get("selector")
-    wanted = _fields(selector, since, bool(since and (was_lifted or age(since.isoformat(), kube.now()) >= cap)))
+    wanted = _fields(selector, since, bool(since and (was_lifted or (kube.now() - since).total_seconds() >= cap)))
     if budget:
         await _update(kube, budget, wanted)
         return
@@ -111,6 +110,6 @@ async def lift_if_overdue(kube: Kube, budget: Obj, cap: float) -> bool:
         notice for node in await kube.list(Query("Node")) if name(node) in used and (notice := nodes.notice(node))
     ]
     since = blocking_since(budget, notices, kube.now())
-    is_overdue = bool(since and age(since.isoformat(), kube.now()) >= max(cap - RELEASE_INTERVAL, 0))
+    is_overdue = bool(since and (kube.now() - since).total_seconds() >= max(cap - RELEASE_INTERVAL, 0))
     await _update(kube, budget, _fields(selector, since, is_overdue))
     return is_overdue

@@ -24,6 +24,7 @@ from changeover.kube.snapshot import snapshot
 from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, uid
 from changeover.planner import stepping
 from changeover.plans import rollout, spelling
+from changeover.plans.evacuation import pods_on
 from changeover.plans.guard import plan_guard
 from changeover.plans.resume import plan_restart, plan_resume
 from changeover.plans.suspend import plan_suspend
@@ -88,7 +89,7 @@ async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datet
 
 async def _plan_to_leave_nodes(kube: Kube, s: Snapshot, request: Restart) -> Plan | None:
     """None if it takes an ordinary restart."""
-    if not (there := [pod for pod in s.pods if pods.node(pod) in request.nodes and not pods.ended(pod)]):
+    if not (there := pods_on(s, set(request.nodes))):
         return Plan(idle=f"it has no pod on {some(request.nodes)}")
     if s.target["kind"] != "RayService" or any(map(ray.is_head, there)):
         return None

@@ -169,9 +169,9 @@ def _latency_limit(pair: _Pair, limits: Checks) -> float | None:
     """None if there is none, or if it is relative to an old version that has served too little."""
     if not limits.max_latency:
         return None
-    if not limits.max_latency.endswith("x"):
+    if not limits.latency_factor:
         return float(limits.max_latency.removesuffix("ms")) / 1000
-    return old_p95 * float(limits.max_latency.removesuffix("x")) if (old_p95 := _old_times(pair).p95) else None
+    return old_p95 * limits.latency_factor if (old_p95 := _old_times(pair).p95) else None
 
 
 def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
@@ -188,7 +188,7 @@ def _rules_out_harm(whole: _Pair, limits: Checks) -> bool:
 
 def _may_hide_in_a_stall(pair: _Pair, limits: Checks) -> bool:
     """Whether the medians differ by more than the factor that is allowed for the p95, on few requests."""
-    old, factor = _old_times(pair), limits.max_latency or ""
-    if not factor.endswith("x") or old.timed >= STEADY_TIMED:
+    old, factor = _old_times(pair), limits.latency_factor
+    if not factor or old.timed >= STEADY_TIMED:
         return False
-    return (pair.new.quantile(0.5) or 0) > float(factor.removesuffix("x")) * (old.quantile(0.5) or 0)
+    return (pair.new.quantile(0.5) or 0) > factor * (old.quantile(0.5) or 0)

@@ -1,6 +1,7 @@
 """Plans how work leaves some nodes. It counts free GPUs, and leaves the choice of a node to the scheduler."""
 
 from collections import Counter, defaultdict
+from typing import NamedTuple
 
 from changeover.api.errors import Refused
 from changeover.api.requests import AnyRequest, Evacuate, Restart, StopOptions, StopRequest, Suspend
@@ -82,32 +83,47 @@ def pods_on(s: Snapshot, nodes: set[str]) -> list[Obj]:
     return [pod for pod in s.pods if pods.node(pod) in nodes and not pods.ended(pod) and not deleting(pod)]
 
 
+class _Move(NamedTuple):
+    summary: str
+    options: Obj = {}
+
+
+def _move_job(s: Snapshot, room: Room) -> _Move | None:
+    live = [pod for pod in s.pods if not pods.ended(pod)]
+    return _Move(f"save, and restart {count(len(live), 'pod')} elsewhere") if room.take(live, freed=live) else None
+
+
+def _move_service(s: Snapshot, there: list[Obj], room: Room) -> _Move | None:
+    """Its new pods need room while the old ones still serve."""
+    if not any(map(ray.is_head, there)):
+        summary = f"replace {count(len(there), 'worker')}, and leave the rest alone"
+        return _Move(summary) if room.take(there, freed=[]) else None
+    live = [pod for pod in s.pods if not pods.ended(pod)]
+    if room.take(live, freed=[]):
+        return _Move("roll out to a new cluster, since its head must move")
+    spare = next((pod for pod in live if not ray.is_head(pod) and pod not in there), None)
+    if spare and room.take([*there, spare], freed=[]):
+        return _Move("roll out in steps on one spare worker, since its head must move", {"max_surge": 1})
+    return None
+
+
 def plan_departure(s: Snapshot, nodes: set[str], room: Room, options: Evacuate) -> Departure:
-    there, live = pods_on(s, nodes), [pod for pod in s.pods if not pods.ended(pod)]
+    there = pods_on(s, nodes)
     member = Member(target=ref(s.target), namespace=namespace(s.target), uid=uid(s.target))
     fields = member.model_dump(include={"target", "namespace", "uid"})
     fields |= options.model_dump(include={*StopOptions.model_fields, "by"}, exclude_defaults=True)
-    leaving = {"nodes": sorted(set(map(pods.node, there))), "revive": False}
-    request: StopRequest | None = Restart.parse(fields | leaving)
-    workers = [pod for pod in there if not ray.is_head(pod)]
-    another = [pod for pod in live if not ray.is_head(pod) and pod not in there][:1]
-    if s.target["kind"] != "RayService" and room.take(live, freed=live):
-        member.summary = f"save, and restart {count(len(live), 'pod')} elsewhere"
-    elif s.target["kind"] == "RayService" and workers == there and room.take(there, freed=[]):
-        member.summary = f"replace {count(len(there), 'worker')}, and leave the rest alone"
-    elif s.target["kind"] == "RayService" and workers != there and room.take(live, freed=[]):
-        member.summary = "roll out to a new cluster, since its head must move"
-    elif s.target["kind"] == "RayService" and workers != there and another and room.take([*there, *another], freed=[]):
-        member.summary = "roll out in steps on one spare worker, since its head must move"
-        request = Restart.parse(fields | leaving | {"max_surge": 1})
+    departure = Departure(member=member, longest_wait=_longest_wait(s, options))
+    if move := _move_service(s, there, room) if s.target["kind"] == "RayService" else _move_job(s, room):
+        leaving = {"nodes": sorted(set(map(pods.node, there))), "revive": False}
+        departure.request, member.summary = Restart.parse(fields | leaving | move.options), move.summary
+        return departure
+    no_room = f"no other node has room for {count(len(there), 'pod')} with {count(pods.gpus_held(there), 'GPU')}"
+    if options.suspend_if_no_room:
+        departure.request = Suspend.parse(fields | {"reason": "its node was evacuated"})
+        member.summary = f"{no_room}; suspend it"
     else:
-        member.summary = (
-            f"no other node has room for {count(len(there), 'pod')} with {count(pods.gpus_held(there), 'GPU')}"
-        )
-        request = Suspend.parse(fields | {"reason": "its node was evacuated"}) if options.suspend_if_no_room else None
-        member.outcome = "pending" if request else "no room"
-        member.summary += "; suspend it" if request else "; it is left running"
-    return Departure(member=member, request=request, longest_wait=_longest_wait(s, options))
+        member.outcome, member.summary = "no room", f"{no_room}; it is left running"
+    return departure
 
 
 def _longest_wait(s: Snapshot, given: StopOptions) -> float | None:
