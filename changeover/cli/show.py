@@ -1,7 +1,6 @@
 """Live progress and results, for a terminal or a log."""
 
 import asyncio
-import shutil
 import sys
 import textwrap
 import time
@@ -21,12 +20,11 @@ if TYPE_CHECKING:
 
 FORCED = 3
 """The exit status of an operation that ended, but lost work or cut requests."""
-_SPINNER = "⠋⠙⠹⠸⠼⠴⠦⠧⠇⠏"
 
 
 def tell(text: str, **style: object) -> None:
     """For the person. Standard output is kept for the answer."""
-    click.secho(text, err=True, **style)  # type: ignore[arg-type]
+    click.secho(text, sys.stderr, **style)  # type: ignore[arg-type]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
@@ -55,13 +53,12 @@ class Ticker:
     def __init__(self, handle: Handle[Result]) -> None:
         self.handle, self.step, self.detail = handle, "Waiting for a worker", ""
         self.live, self.since, self.logged = sys.stderr.isatty(), time.monotonic(), 0.0
-        self.table, self.lines_drawn = "", 1
+        self.table = ""
 
     async def steps(self) -> None:
         async for progress in self.handle.progress():
             self.step, self.detail, self.table, self.since = progress.step, "", "", time.monotonic()
             if progress.done:
-                self.clear()
                 mark = click.style("✓", fg="green") if progress.ok else click.style("✗", fg="red")
                 tell(f"{mark} {progress.step} {click.style(f'({span(progress.seconds)})', dim=True)}")
                 self.step = ""
@@ -71,26 +68,27 @@ class Ticker:
             await asyncio.sleep(1)
             status = await self.handle.status_if_known() if self.step.startswith(("Judge", "Bake")) else None
             self.table = canary_table(status.canary) if status and status.canary else ""
-            detail = await self.handle.waiting_for() or self.detail
+            self.detail = await self.handle.waiting_for() or self.detail
             quiet = time.monotonic() - max(self.logged, self.since)
             if not self.live and self.step and quiet > (3 if self.logged < self.since else 15):
-                tell(f"… {self.step}{': ' * bool(detail)}{detail}\n{self.table}".rstrip())
+                tell(f"… {self._current()}")
                 self.logged = time.monotonic()
-            self.detail = detail
+
+    def _current(self) -> str:
+        return f"{self.step}{': ' * bool(self.detail)}{self.detail}\n{self.table}".rstrip()
 
     async def draw(self) -> None:
-        while self.live:
-            line = f"{_SPINNER[int(time.monotonic() * 10) % 10]} {self.step}{': ' * bool(self.detail)}{self.detail}"
-            lines = [text[: shutil.get_terminal_size().columns - 1] for text in (line, *self.table.splitlines())]
-            self.clear()
-            click.echo("\n".join(lines), nl=False, err=True)
-            self.lines_drawn = len(lines)
-            await asyncio.sleep(0.1)
+        """Lines that are printed meanwhile appear above the spinner."""
+        if not self.live:
+            return
+        from rich.console import Console
+        from rich.status import Status
+        from rich.text import Text
 
-    def clear(self) -> None:
-        if self.live:
-            click.echo("\r" + "\033[A" * (self.lines_drawn - 1) + "\033[J", nl=False, err=True)
-            self.lines_drawn = 1
+        with Status("", console=Console(stderr=True)) as spinner:
+            while True:
+                spinner.update(Text(self._current(), no_wrap=True, overflow="ellipsis"))
+                await asyncio.sleep(0.1)
 
 
 async def watch(handle: Handle[Result]) -> Result:
@@ -106,7 +104,6 @@ async def watch(handle: Handle[Result]) -> Result:
         notes(error.result.notes if error.result else [])
         raise
     finally:
-        ticker.clear()
         for task in tasks:
             task.cancel()
         with suppress(asyncio.CancelledError):

@@ -78,7 +78,7 @@ class Drain:
             return f"{count(report['open'], 'open connection')}" if report["open"] else "connections that just closed"
         if early or report["at"] == self.stale:
             left = (self.kept_until - self.ctx.kube.now()).total_seconds()
-            return f"nothing; kept for {span(max(0, round(left)))} more"
+            return f"no request is open; the pods stay {span(max(0, round(left)))} more, in case one still comes"
         return await self._busy([pod for pod in listed if not self.only or ObjectRef.of(pod) in self.only.pods])
 
     async def _report(self, listed: list[Obj]) -> Obj:
