@@ -7,7 +7,9 @@ import argparse
 import asyncio
 import re
 import time
+from collections import Counter
 from contextlib import suppress
+from itertools import product
 
 from benchmarks.bench import Bench, arguments, main
 from benchmarks.clients import clients
@@ -22,6 +24,7 @@ from changeover.objects import Obj, Query, dig, name, query, uid
 from changeover.ray.dashboard import Ray
 
 WAYS = ("stock", "guard", "evacuate")
+PARTS = ("worker", "head")
 CLIENTS = [(0.1, False), (0.2, True), (0.2, True)]
 _SERVICES = "kubernetes.io/service-name in (echo-serve-svc,echo-head-svc)"
 STOCK_SECONDS = 45
@@ -117,40 +120,59 @@ class Drains:
     async def service(self, part: str, way: str) -> None:
         service = self.bench.samples.gpu_service(workers=1)
         self._place(service["spec"]["rayClusterConfig"], part)
+        _answer_with_node_name(service["spec"]["rayClusterConfig"])
         target = await self.add(service, way)
         (address,) = await self.bench.kube.list(Query("Service", self.bench.namespace, "echo-serve-svc"))
         async with clients(lambda: address["spec"]["clusterIP"], CLIENTS) as answers:
-            watching = asyncio.create_task(self._from_unlisted_to_empty(target))
+            watching = asyncio.create_task(self._from_last_request_to_empty(target, answers))
             await self.empty(target, way)
-        took = "" if way == "stock" else f"; empty {await watching:.1f} s after its pods left the endpoints"
+        took = "" if way == "stock" else f"; empty {await watching:.1f} s after its last request"
         watching.cancel()
         print(f"RayService's {part}, {way}: {answers['lost']} of {answers.total()} requests lost{took}", flush=True)
         await self.remove(target)
 
-    async def _from_unlisted_to_empty(self, target: str) -> float:
+    async def _from_last_request_to_empty(self, target: str, answers: Counter[str]) -> float:
+        """From the node's last answer, or from its pods leaving the endpoints if that is later."""
+
         async def unlisted(view: View) -> str | None:
             slices = await view.list(Query("EndpointSlice", self.bench.namespace, labels=_SERVICES))
             nodes = {endpoint.get("nodeName") for each in slices for endpoint in dig(each, "endpoints", default=[])}
             return "listed" if self.doomed in nodes else None
 
-        began = await self.bench.wait(unlisted)
-        await self.bench.until(target, lambda s: self.doomed not in map(pods.node, s.pods))
-        return time.monotonic() - began
+        last_request, answered = await self.bench.wait(unlisted), answers[self.doomed]
+        emptied = asyncio.create_task(self.bench.until(target, lambda s: self.doomed not in map(pods.node, s.pods)))
+        while not (await asyncio.wait([emptied], timeout=0.05))[0]:
+            if answers[self.doomed] > answered:
+                last_request, answered = time.monotonic(), answers[self.doomed]
+        return emptied.result() - last_request
+
+
+def _answer_with_node_name(cluster: Obj) -> None:
+    for group in ray.groups(cluster).values():
+        (version,) = (each for each in ray.container(group["template"])["env"] if each["name"] == "VERSION")
+        version |= {"value": "", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}
 
 
 async def measure(bench: Bench, options: argparse.Namespace) -> None:
     drains = Drains(bench, *map(name, (await bench.kube.list(Query("Node")))[:2]))
+    if "jobs" in options.workloads:
+        await move_jobs(drains, options.ways)
+    for way, part in product(options.ways if "services" in options.workloads else [], PARTS):
+        await drains.service(part, way)
+
+
+async def move_jobs(drains: Drains, ways: list[str]) -> None:
+    bench = drains.bench
     queue_objects = [await bench.kube.create(obj) for obj in bench.samples.queue("team", gpus=4)]
     runtime = bench.samples.runtime()
     drains.prefer(jobset.templates(runtime["spec"]["template"]["spec"])["node"], doomed=True)
     await bench.add(runtime)
-    for way in options.ways:
+    for way in ways:
         for queue in (None, "team") if way != "stock" else (None,):
             trainjob = bench.samples.trainjob(f"{way}-{queue or 'free'}", queue)
             await drains.job(trainjob, way, "TrainJob" + " under Kueue" * bool(queue))
-        for part in ("worker", "head"):
+        for part in PARTS:
             await drains.rayjob(part, way, "team" if part == "head" and way != "stock" else None)
-            await drains.service(part, way)
     for obj in reversed(queue_objects):
         await bench.kube.delete(query(obj), uid(obj))
 
@@ -158,4 +180,5 @@ async def measure(bench: Bench, options: argparse.Namespace) -> None:
 if __name__ == "__main__":
     parser = arguments(__doc__, rounds=1)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
+    parser.add_argument("--workloads", nargs="+", choices=("jobs", "services"), default=("jobs", "services"))
     main(parser, measure)

@@ -29,6 +29,13 @@ ABORTS = [("Drain old", 1), ("Add new", 2), ("Judge", 1), ("Drain old", 2), ("Ad
 """With --max-surge 0, each step's summary, and its occurrence."""
 
 
+def _differing_kinds(stock: Obj, ours: Obj) -> list[str]:
+    kinds = [kind for kind in stock | ours if ours.get(kind) != stock.get(kind)]
+    for kind in kinds:
+        print(f"  {kind} with stock: {stock.get(kind)}\n  {kind} with ours: {ours.get(kind)}", flush=True)
+    return kinds
+
+
 class Steps:
     def __init__(self, bench: Bench, workers: int) -> None:
         self.bench, self.workers, self.versions = bench, workers, 1
@@ -83,20 +90,16 @@ class Steps:
         varying = rf'{cluster}|"v\d+"|kube-api-access-\w+|(workers-to-delete|recreate-hash)": "\w+"'
         return {kind: sorted(re.sub(varying, "", json.dumps(obj)) for obj in listed) for kind, listed in state.items()}
 
-    async def ours(self, surge: int, rounds: int, stock_state: Obj) -> None:
+    async def ours(self, surge: int, rounds: int, stock_state: Obj | None) -> None:
         await self.set_spare(surge)
         runs, differences = [], Counter[str]()
         for _ in range(rounds):
             runs.append(await self.timed(f"surge {surge}", self.bench.client.run(self.request(max_surge=surge))))
-            state = await self.end_state()
-            for kind in (kind for kind in stock_state | state if state.get(kind) != stock_state.get(kind)):
-                differences[kind] += 1
-                print(
-                    f"  {kind} with stock: {stock_state.get(kind)}\n  {kind} with ours: {state.get(kind)}", flush=True
-                )
+            differences.update(_differing_kinds(stock_state, await self.end_state()) if stock_state else [])
         report(f"--max-surge {surge}", [seconds for seconds, _ in runs])
         report("  GPU-seconds", [held for _, held in runs])
-        print(f"  kinds of object that ended otherwise than with stock: {dict(differences)}", flush=True)
+        if stock_state:
+            print(f"  kinds of object that ended otherwise than with stock: {dict(differences)}", flush=True)
 
     async def abort(self, step: str, times: int) -> None:
         before, lost = await self.end_state(), self.answers["lost"]
@@ -111,7 +114,13 @@ class Steps:
         with suppress(Failed):
             await handle.result()
         took, same = time.monotonic() - began, await self.end_state() == before
-        print(f"  abort in {step!r} {times}: {took:.0f} s, {self.answers['lost'] - lost} lost, as it began: {same}")
+        lost = self.answers["lost"] - lost
+        print(f"  abort in {step!r} {times}: {took:.0f} s, {lost} lost, as it began: {same}", flush=True)
+
+    async def stock_with_room(self) -> Obj:
+        await self.set_spare(self.workers)
+        await self.timed("stock, with room", self.bench.patch(TARGET, self.next_spec()))
+        return await self.end_state()
 
     async def stock_when_full(self) -> None:
         await self.set_spare(1)
@@ -127,9 +136,7 @@ async def beside_stock(steps: Steps, options: argparse.Namespace) -> None:
     (service,) = await steps.bench.kube.list(Query("Service", steps.bench.namespace, "echo-serve-svc"))
     address = service["spec"]["clusterIP"]
     async with clients(lambda: address, MIXED) as steps.answers, streams(address, STREAM_SECONDS, steps.answers):
-        await steps.set_spare(steps.workers)
-        await steps.timed("stock, with room", steps.bench.patch(TARGET, steps.next_spec()))
-        stock_state = await steps.end_state()
+        stock_state = None if options.ours_only else await steps.stock_with_room()
         await asyncio.sleep(STREAM_SECONDS)
         steps.answers.clear()
         for surge, rounds in ((1, options.rounds), (0, options.rounds_with_none)):
@@ -139,7 +146,7 @@ async def beside_stock(steps: Steps, options: argparse.Namespace) -> None:
             await steps.set_spare(0)
             await steps.abort(step, times)
         print(f"ours lost {steps.answers['lost']} of {steps.answers.total()} requests", flush=True)
-    if options.aborts:
+    if options.stock_when_full:
         await steps.stock_when_full()
 
 
@@ -167,5 +174,7 @@ if __name__ == "__main__":
     parser = arguments(__doc__, rounds=20)
     parser.add_argument("--workers", type=int, default=2)
     parser.add_argument("--rounds-with-none", type=int, default=0, help="more rounds, with no GPU to spare")
-    parser.add_argument("--aborts", action="store_true", help="also abort at each step, and try stock with no room")
+    parser.add_argument("--aborts", action="store_true", help="also abort at each step")
+    parser.add_argument("--ours-only", action="store_true", help="leave out stock on a cluster with room")
+    parser.add_argument("--stock-when-full", action="store_true", help="also try stock with one GPU to spare")
     main(parser, measure)
