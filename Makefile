@@ -22,7 +22,7 @@ alerts:
 	promtool test rules tests/alerts.yaml
 
 faults: .venv/dev
-	$(BIN)/pytest -n 2 -rP --all-faults tests/faults tests/scenarios/test_steps.py
+	$(BIN)/pytest -n 2 --dist loadgroup -rP --all-faults
 
 rules: .venv/product
 	$(BIN)/python -m changeover.permissions > deploy/chart/files/rules.yaml

@@ -36,6 +36,9 @@ def pytest_addoption(parser):
     parser.addoption("--kuberay", default="1.7", help="the cluster's version of it")
     parser.addoption("--stop-kuberay", metavar="COMMAND", help="ends its operator, and waits until it has gone")
     parser.addoption("--start-kuberay", metavar="COMMAND", help="starts it again, and waits until it runs")
+    parser.addoption("--firewall", metavar="PROGRAM", help="given ADDRESS PORT, blocks only that port; ADDRESS: none")
+    parser.addoption("--git-host", metavar="ADDRESS", help="this machine's, as its Argo CD and Flux reach it")
+    parser.addoption("--restricted", action="store_true", help="run pods under that Pod Security level, as any UID")
     parser.addoption("--cordon", action="store_true", help="let tests drain its first two nodes; do not use -n")
     parser.addoption("--deployed", metavar="NAMESPACE", help="use the chart's workers, at TEMPORAL_ADDRESS")
     parser.addoption("--all-faults", action="store_true", help="crash around every write, not a sample")
@@ -75,6 +78,8 @@ def pytest_collection_modifyitems(config, items):
     left_out = {"local_only"} if real else {"real_only"}
     left_out |= {"stops_operator"} if real and not config.option.stop_kuberay else set()
     left_out |= {"two_nodes"} if real and not config.option.cordon else set()
+    left_out |= {"firewall"} if real and not config.option.firewall else set()
+    left_out |= set() if real and config.option.git_host else {"gitops"}
     left_out |= {"own_worker"} if config.option.deployed else set()
     left_out |= set() if config.option.record_histories else {"recording"}
     left_out |= set() if config.option.all_faults else {"exhaustive"}

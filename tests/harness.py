@@ -30,7 +30,8 @@ from changeover.lock import lease
 from changeover.lock.record import EXPIRY
 from changeover.objects import Query, deleting, finalizers, label, name, query, ref, uid
 from changeover.ray.dashboard import Ray
-from tests import worker
+from tests import forks, worker
+from tests.restricted import RestrictedSamples, restrict
 
 BIN = Path(sys.executable).parent
 RBAC = "/apis/rbac.authorization.k8s.io/v1"
@@ -45,22 +46,30 @@ class Servers(NamedTuple):
 
 class Ran(NamedTuple):
     status: int
-    out: str
+    stdout: bytes
     err: str
+
+    @property
+    def out(self):
+        return self.stdout.decode()
 
     @property
     def json(self):
         return json.loads(self.out)
 
 
+def _environ(variables):
+    """Ours with these. None removes one."""
+    return {key: value for key, value in (os.environ | dict(variables)).items() if value is not None}
+
+
 async def run(*command, env=(), stdin=None):
     pipe = asyncio.subprocess.PIPE
-    environ = {key: value for key, value in (os.environ | dict(env)).items() if value is not None}
     process = await asyncio.create_subprocess_exec(
-        *map(str, command), stdin=pipe, stdout=pipe, stderr=pipe, env=environ
+        *map(str, command), stdin=pipe, stdout=pipe, stderr=pipe, env=_environ(env)
     )
     out, err = await process.communicate(stdin)
-    return Ran(process.returncode, out.decode(), err.decode())
+    return Ran(process.returncode, out, err.decode())
 
 
 async def eventually(condition, timeout=240):
@@ -218,6 +227,9 @@ class Env:
     async def block_port(self, port):
         """As a firewall between the API server and the present pods would. None opens it again."""
         for pod in await self.all("Pod"):
+            if self.real:
+                ran = await run(self.servers.options.firewall, pod["status"]["podIP"], *filter(None, [port]))
+                assert ran.status == 0, ran.err
             await self.patch(pod, {"metadata": {"labels": {BLOCKED_PORT: port and str(port)}}})
         await asyncio.sleep(0.2)
 
@@ -298,7 +310,7 @@ class Env:
         return await (await self.start(model, target, **fields)).result()
 
     async def cli(self, *words, stdin=None, **variables):
-        return await run(BIN / "changeover", *words, env=self.variables | variables, stdin=stdin)
+        return Ran(*await forks.run_cli(words, _environ(self.variables | variables), stdin))
 
     async def temporal(self, workflow, *inputs):
         options = ["--type", workflow, "--task-queue", self.client.task_queue, "-o", "json"]
@@ -392,6 +404,8 @@ async def _write_kubeconfigs(kube, servers, namespace, folder):
 async def _clean_up(env):
     """Frees the cluster for the next test, whatever state this one left."""
     kube = env.kube
+    if env.real and await env.all("Pod", BLOCKED_PORT):
+        await env.block_port(None)
     for pod in await env.all("Pod") if env.real else []:
         await kube.delete(query(pod), uid(pod), gracePeriodSeconds=1)
     for pod in await env.all("Pod", names.HOLD):
@@ -416,13 +430,15 @@ async def _clean_up(env):
 @asynccontextmanager
 async def environment(servers):
     options, namespace = servers.options, f"test-{secrets.token_hex(4)}"
-    samples, cluster = (
-        Samples(namespace, options.image, not options.no_token_auth),
-        kubeconfig.require(files=servers.kubeconfig),
+    samples = (RestrictedSamples if options.restricted else Samples)(
+        namespace, options.image, not options.no_token_auth
     )
+    cluster = kubeconfig.require(files=servers.kubeconfig)
     with tempfile.TemporaryDirectory() as temporary:
         async with Kube(cluster) as kube:
-            await kube.create({"kind": "Namespace", "metadata": {"name": namespace}})
+            made = await kube.create({"kind": "Namespace", "metadata": {"name": namespace}})
+            if options.restricted:
+                await restrict(kube, made)
             await kube.create(samples.programs())
             await _write_kubeconfigs(kube, servers, namespace, folder := Path(temporary))
             queue = names.TASK_QUEUE if options.deployed else namespace

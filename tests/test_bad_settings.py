@@ -52,6 +52,7 @@ BAD_PATCHES = [
     [{"op": "move", "from": "/metadata/name", "path": "/spec/serveConfigV2"}],
     [{"path": "/spec/suspend"}],
     [None],
+    {"spec": {"rayClusterDeletionDelaySeconds": "30"}},
 ]
 
 

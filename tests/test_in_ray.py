@@ -284,6 +284,7 @@ async def test_a_periodic_ray_train_run_is_stopped_just_after_its_next_checkpoin
     assert await resumed_from(cluster, entrypoint, "starting at step", **env) == {step}
 
 
+@pytest.mark.exhaustive
 async def test_a_dismissed_agent_lets_a_paused_run_carry_on_and_any_loss_stops_it_at_once(cluster, tmp_path):
     async with suspending(cluster, f"python {EXAMPLES}/ray_train_run.py {tmp_path}", "finished step") as job:
         await job.ready()
@@ -321,6 +322,7 @@ time.sleep(600)
 """
 
 
+@pytest.mark.exhaustive
 async def test_a_script_whose_ray_train_run_has_finished_is_a_script_again(cluster, tmp_path):
     async with suspending(cluster, f"python {script(tmp_path, GOES_ON_AFTER_ITS_RUN)} {tmp_path}", "evaluating") as job:
         assert (await job.work()).kind == "script"
@@ -357,6 +359,7 @@ tune.Tuner(trial, param_space={"upload": tune.grid_search([0, 3])}, run_config=c
 """
 
 
+@pytest.mark.exhaustive
 async def test_train_runs_inside_tune_lose_no_step_though_they_upload_in_the_background(cluster, tmp_path):
     async with suspending(cluster, f"python {script(tmp_path, UPLOADS_SLOWLY)} {tmp_path}", "training 0") as job:
         await eventually((tmp_path / "step-3").exists)

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import multiprocessing
 import os
 import re
 import signal
@@ -20,10 +19,7 @@ from changeover.kube import kubeconfig
 from changeover.kube.client import ApiError, Kube
 from changeover.worker import process
 from changeover.worker.plugin import ChangeoverPlugin
-
-# Forking a process that has already imported everything saves two seconds for each worker.
-FORKS = multiprocessing.get_context("forkserver")
-FORKS.set_forkserver_preload([__name__, "kubernetes.aio.client.rest", "kubernetes.aio.config"])
+from tests.forks import FORKS
 
 
 @dataclass

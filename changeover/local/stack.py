@@ -19,6 +19,8 @@ WHAT_IS_REAL = (
     "Real: Temporal, etcd, the Kubernetes API server and controller manager, and Changeover.\n"
     "Stand-ins: the node, KubeRay, Trainer, JobSet, Kueue and Ray. Their timings measure nothing."
 )
+_GO = {"GOGC": "300"}
+"""The servers collect garbage less often, which trades memory for CPU."""
 
 
 @dataclass
@@ -68,14 +70,14 @@ class ControlPlane:
         manager += ["--controllers=garbagecollector,disruption,job,endpoint,endpointslice,namespace"]
         imitations = [sys.executable, "-m", standins.__name__, str(folder)]
         async with AsyncExitStack() as stack:
-            await stack.enter_async_context(programs.running(etcd, folder / "etcd.log"))
+            await stack.enter_async_context(programs.running(etcd, folder / "etcd.log", _GO))
             await stack.enter_async_context(self._api_server)
             await self.start_api_server()
             log = folder / "stand-ins.log"
             process = await stack.enter_async_context(programs.running(imitations, log))
             await programs.wait_until(lambda: asyncio.to_thread((folder / "pods.sock").stat), process, log)
             # Last, so that its garbage collector finds the custom kinds at once.
-            await stack.enter_async_context(programs.running(manager, folder / "controller-manager.log"))
+            await stack.enter_async_context(programs.running(manager, folder / "controller-manager.log", _GO))
             yield
 
     async def start_api_server(self) -> None:
@@ -108,7 +110,7 @@ class ControlPlane:
                 assert await kube.get(Query("Namespace", name="default"))
 
         await programs.wait_until(
-            ready, await self._api_server.enter_async_context(programs.running(command, log, {"GOGC": "300"})), log
+            ready, await self._api_server.enter_async_context(programs.running(command, log, _GO)), log
         )
 
 

@@ -15,7 +15,11 @@ pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
 ACTIONS = ("kill before", "kill after", "lose the reply")
 SAMPLE = 1
-SLOW = ("restart rayservice", "abort after the steps", "evacuate a worker", "abort an evacuation")
+SLOW = (
+    *("restart rayservice", "resume rayservice", "restart raycluster", "resume raycluster", "restart jobset"),
+    *("abort after the switch", "rollout in steps", "abort after the steps", "guard rayservice"),
+    *("evacuate a worker", "abort an evacuation"),
+)
 """Scenarios walk these too, so `make test` leaves them out."""
 
 

@@ -157,10 +157,12 @@ async def test_a_model_that_fills_the_cluster_is_drained_stopped_and_started(env
     assert (await stream, await env.request(target)) == ("v1", "v2")
 
 
-MORE_ABORTS = [(1, JUDGING, 1), (1, ADDING, 2), (1, "Bake", 1), (0, REMOVING, 1), (0, ADDING, 2), (0, REMOVING, 2)]
+MORE_ABORTS = [
+    *((1, JUDGING, 1), (1, ADDING, 2), (1, "Bake", 1)),
+    *((0, REMOVING, 1), (0, ADDING, 2), (0, REMOVING, 2), (0, ADDING, 3)),
+]
 ABORTS = [
     (1, REMOVING, 1),
-    (0, ADDING, 3),
     (0, "Bake", 1),
     *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in MORE_ABORTS),
 ]
@@ -308,7 +310,7 @@ async def test_a_spec_that_someone_reverts_ends_as_it_began(env):
     await assert_as_it_began(env, target, before)
 
 
-@pytest.mark.parametrize("change", ["image", "replicas"])
+@pytest.mark.parametrize("change", ["image", pytest.param("replicas", marks=pytest.mark.exhaustive)])
 async def test_someone_elses_edit_stays_and_the_old_cluster_is_whole_again(env, change):
     target = await add_service(env, spare=0)
     old = rayservice.active(await env.get(target))
