@@ -1,5 +1,6 @@
 """The manual is run: `console` blocks and Python programs on the local stack, and excerpts against their source."""
 
+import os
 import re
 import shlex
 import sys
@@ -9,10 +10,11 @@ import pytest
 import yaml
 
 from changeover.cli import reference
-from tests.harness import eventually, run
+from tests.harness import BIN, eventually, run
 
 pytestmark = pytest.mark.local_only
 
+TUTORIAL = Path("docs/tutorial.md")
 PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
 BLOCK = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
@@ -25,7 +27,7 @@ def commands(page):
             yield shlex.join([sys.executable, "-c", text])
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page))], ids=str)
+@pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page)) and page != TUTORIAL], ids=str)
 async def test_a_pages_commands_succeed_in_order(env, page):
     for kind in ("rayjob", "rayservice", "trainjob"):
         await env.add_kind(kind)
@@ -35,6 +37,27 @@ async def test_a_pages_commands_succeed_in_order(env, page):
             await eventually(lambda: env.all("Lease", "changeover.io/turn=busy"))
         ran = await run("bash", "-c", here, env=env.variables | {"CHANGEOVER_UI_URL": "http://127.0.0.1:8233"})
         assert ran.status == 0, f"{command}\n{ran.out}{ran.err}"
+
+
+def steady_lines(text):
+    """Less what differs from run to run: generated names, times, dates and the job's step."""
+    varying = r"-[0-9a-z]{5}\b|[\d.]+ m?s\b|[\d-]{10} [\d:]+|(?<=saved step )\d+"
+    return [" ".join(re.sub(varying, "", line).split()) for line in text.splitlines()]
+
+
+async def test_the_tutorial_prints_what_it_shows(tmp_path):
+    blocks = [text for _, language, text in BLOCK.findall(TUTORIAL.read_text()) if language == "console"]
+    shown = [line for line in "".join(blocks).splitlines() if not line.startswith("$ ") and line != "..."]
+    variables = {"XDG_STATE_HOME": str(tmp_path), "PATH": f"{BIN}:{os.environ['PATH']}"}
+    try:
+        ran = await run("bash", "-ec", "\n".join(["exec 2>&1", *commands(TUTORIAL)]), env=variables)
+    finally:
+        await run("changeover", "local", "down", env=variables)
+
+    assert ran.status == 0, ran.out
+    printed = iter(steady_lines(ran.out))
+    for line in steady_lines("\n".join(shown)):
+        assert line in printed, f"{line!r} is missing, or out of order, in:\n{ran.out}"
 
 
 @pytest.mark.parametrize("page", PAGES, ids=str)

@@ -46,7 +46,7 @@ def up() -> None:
     for key, value in json.loads(state.read_text())["env"].items():
         click.echo(f"export {key}={shlex.quote(value)}")
     click.echo(f"{WHAT_IS_REAL}\nExport the settings above, and try: changeover suspend rayjob/train", err=True)
-    click.echo("There are also rayservice/echo and trainjob/tune. To end it: changeover local down", err=True)
+    click.echo("`changeover list` shows the other samples. To end it: changeover local down", err=True)
 
 
 @local.command()

@@ -22,7 +22,7 @@ from changeover.local import gpus, load
 from changeover.local.samples import Samples
 from changeover.local.stack import WHAT_IS_REAL, Stack, local_stack
 from changeover.local.standins.scheduler import DEFAULT_NODE
-from changeover.objects import Obj, Query, deleting
+from changeover.objects import Obj, Query, deleting, ref
 from changeover.ray.dashboard import Ray
 from changeover.words import count
 
@@ -38,8 +38,22 @@ async def add_samples(kube: Kube) -> None:
     samples = Samples(image="example/ray:1")
     objects = (samples.rayjob(workers=2, SAVE_SECONDS="3"), samples.rayservice(), samples.runtime(), samples.trainjob())
     await gpus.set_gpus(kube, DEFAULT_NODE, SCARCE_GPU, 3)
-    for obj in (*objects, replace(samples, gpu=SCARCE_GPU).gpu_service("model")):
-        await kube.create(obj)
+    made = [await kube.create(obj) for obj in (*objects, replace(samples, gpu=SCARCE_GPU).gpu_service("model"))]
+    for obj in (obj for obj in made if obj["kind"] != "TrainingRuntime"):
+        await running(kube, ref(obj))
+
+
+async def until(kube: Kube, target: str, holds: Callable[[Snapshot], object]) -> Snapshot:
+    for _ in range(600):
+        s = await snapshot(kube, await find(kube, target, "default"))
+        if holds(s):
+            return s
+        await asyncio.sleep(0.1)
+    raise Failed(f"{target} did not reach the state that was expected")
+
+
+async def running(kube: Kube, target: str) -> Snapshot:
+    return await until(kube, target, lambda s: kind_of(target).state(s) == "running")
 
 
 class Demo:
@@ -56,22 +70,10 @@ class Demo:
         if await process.wait():
             raise Failed("the demo's command failed")
 
-    async def until(self, target: str, holds: Callable[[Snapshot], object]) -> Snapshot:
-        for _ in range(600):
-            s = await snapshot(self.kube, await find(self.kube, target, "default"))
-            if holds(s):
-                return s
-            await asyncio.sleep(0.1)
-        raise Failed(f"{target} did not get there; see the logs in {self.stack.folder}")
-
-    async def running(self, target: str) -> Snapshot:
-        return await self.until(target, lambda s: kind_of(target).state(s) == "running")
-
     async def suspend(self) -> None:
         say("\n1. A suspend that has begun runs to its end. This job needs 3 s to save, and we kill the worker in it.")
-        await self.running("rayjob/train")
         suspending = asyncio.create_task(self.run("suspend", "rayjob/train"))
-        await self.until("rayjob/train", lambda s: any(map(deleting, s.parts)) or s.target["spec"].get("suspend"))
+        await until(self.kube, "rayjob/train", lambda s: any(map(deleting, s.parts)) or s.target["spec"].get("suspend"))
         await asyncio.sleep(1)
         self.worker.send_signal(signal.SIGKILL)
         say("\r\033[Kkill -9 the worker. A new one takes over when its heartbeat is missed.")
@@ -79,7 +81,7 @@ class Demo:
         await suspending
         await self.run("logs", "rayjob/train")
         await self.run("resume", "rayjob/train")
-        s = await self.running("rayjob/train")
+        s = await running(self.kube, "rayjob/train")
         head = ray.head(s.pods, s.target["status"]["rayClusterName"])
         assert head
         log = await (await Ray.connect(self.kube, head)).tail(s.target["status"]["jobId"], 1)
@@ -87,7 +89,6 @@ class Demo:
 
     async def rollout(self) -> None:
         say("\n2. A rollout deletes the old cluster only when its requests have finished. One is a 10 s stream.")
-        await self.running("rayservice/echo")
         async with load.load(self.kube, "default", "echo") as answers:
             stream = asyncio.create_task(load.request(self.kube, "default", "echo", stream=10))
             await self.run("rollout", "rayservice/echo", "--image", "example/ray:2", "--probe", "/")
@@ -98,7 +99,6 @@ class Demo:
 
     async def rollout_in_steps(self) -> None:
         say("\nIt needs no room for a second cluster. This service has two GPU workers, and there are three GPUs.")
-        await self.running("rayservice/model")
         async with load.load(self.kube, "default", "model") as answers:
             await self.run("rollout", "rayservice/model", "--image", "example/ray:2", "--max-surge", "1")
         say(f"{count(answers.total(), 'request')} were made, and {answers['lost']} were lost.")
@@ -107,7 +107,6 @@ class Demo:
 
     async def trainjob(self) -> None:
         say("\n3. A resumed TrainJob runs its own images. We edit its runtime, which leaves Trainer unable to act.")
-        await self.running("trainjob/tune")
 
         def new_image(runtime: Obj) -> Obj:
             spec = runtime["spec"]["template"]["spec"]
@@ -117,7 +116,7 @@ class Demo:
         await self.kube.edit(Query("TrainingRuntime", "default", "torch"), None, new_image)
         await self.run("suspend", "trainjob/tune")
         await self.run("resume", "trainjob/tune")
-        images = {pod["spec"]["containers"][0]["image"] for pod in (await self.running("trainjob/tune")).pods}
+        images = {pod["spec"]["containers"][0]["image"] for pod in (await running(self.kube, "trainjob/tune")).pods}
         say(f"Its pods run {', '.join(images)}, as they did before.")
 
 

@@ -1,17 +1,36 @@
 """Refusals that every operation shares."""
 
+from typing import NamedTuple
+
 from changeover import names
 from changeover.api.errors import Refused
 from changeover.kinds import Snapshot, kind_of, kueue, owner
 from changeover.kinds.base import Revivable
 from changeover.objects import Obj, annotation, deleting, dig, managers, ref
 
-_RULES = {
-    "argocd": "In the Argo CD Application, add ignoreDifferences with jsonPointers [{pointers}] and the sync "
-    "option RespectIgnoreDifferences=true",
-    "kustomize-controller": "In Git, leave out {pointers}",
-    "helm-controller": "In the HelmRelease, add driftDetection.ignore with paths [{pointers}]",
+
+class _GitTool(NamedTuple):
+    undoes: str
+    """When it puts a field back."""
+    rule: str
+
+
+_GIT_TOOLS = {
+    "argocd": _GitTool(
+        "at once if self-heal is on, and otherwise at its next sync",
+        "In the Argo CD Application, add ignoreDifferences with jsonPointers [{pointers}] and the sync option "
+        "RespectIgnoreDifferences=true",
+    ),
+    "kustomize-controller": _GitTool(
+        "at its next reconciliation",
+        "In the Kustomization (kustomize-controller 1.9 or later), add ignore with paths [{pointers}]",
+    ),
+    "helm-controller": _GitTool(
+        "at its next reconciliation if drift detection is on, and otherwise at the release's next upgrade",
+        "In the HelmRelease, add driftDetection.ignore with paths [{pointers}]",
+    ),
 }
+"""By the start of its name as a field manager."""
 
 
 def check_unfinished(s: Snapshot) -> None:
@@ -41,10 +60,10 @@ def check_git(target: Obj, changes: Obj) -> None:
         return
     fields = [field for field, value in changes.items() if target["spec"].get(field) != value]
     for manager in managers(target, "spec"):
-        rule = next((rule for prefix, rule in _RULES.items() if manager.startswith(prefix)), None)
-        if rule and (owned := [field for field in fields if manager in managers(target, "spec", field)]):
+        tool = next((tool for prefix, tool in _GIT_TOOLS.items() if manager.startswith(prefix)), None)
+        if tool and (owned := [field for field in fields if manager in managers(target, "spec", field)]):
             pointers = ", ".join(f"/spec/{field}" for field in owned)
             raise Refused(
-                f"{manager} owns {pointers}, and would undo this. {rule.format(pointers=pointers)}; then annotate "
-                f"the object {names.GIT_IGNORES}=true. Or make the change in Git, with {names.GUARD}=true"
+                f"{manager} owns {pointers}, and would undo this {tool.undoes}. {tool.rule.format(pointers=pointers)}; "
+                f"then annotate the object {names.GIT_IGNORES}=true. Or make the change in Git, with {names.GUARD}=true"
             )

@@ -239,12 +239,12 @@ async def test_a_suspend_after_someone_elses_waits_for_the_pods(env):
     assert await env.none("Pod")
 
 
-@pytest.mark.local_only
+@pytest.mark.firewall
 async def test_a_ready_head_that_cannot_be_reached_is_refused(env):
     target = await env.add(env.samples.rayjob())
     await env.block_port(8265)
 
-    with pytest.raises(Refused, match=r"cannot be reached.*--no-checkpoint"):
+    with pytest.raises(Refused, match=r"cannot be reached on port 8265.*--no-checkpoint"):
         await env.do(Suspend, target)
 
     assert not is_suspended(await env.get(target))

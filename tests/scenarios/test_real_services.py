@@ -17,7 +17,7 @@ from tests.scenarios.test_rollout import BAKING, add_service, version
 GATEWAY = "gateway.networking.k8s.io"
 
 
-@pytest.mark.local_only
+@pytest.mark.firewall
 async def test_a_port_that_the_api_server_cannot_reach_is_refused_at_once_by_its_number(env):
     target, _, _ = await add_service(env)
     for port in (8265, 8000):
