@@ -25,7 +25,8 @@ from changeover.redaction import redact
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
 SILENT_SECONDS = 75
-"""A watch that has had no event for this long is dead: the API server sends a bookmark every minute."""
+"""A watch that has had no event for this long is taken for dead, which at worst costs a list. The API server sends a
+bookmark every minute, unless its cache of that kind has not moved."""
 PAGE = 2000
 LOGIN_SECONDS = 600
 LOGIN_RETRY_SECONDS = 10
