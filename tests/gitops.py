@@ -3,6 +3,7 @@
 Each tool heals drift by itself. Its rule for ignoring fields is read from the manual.
 """
 
+import os
 import re
 import time
 from contextlib import asynccontextmanager
@@ -25,7 +26,9 @@ class Repository:
         self.folder, self.url = folder, None
 
     async def git(self, *words, stdin=None):
-        ran = await run("git", "-C", self.folder, "-c", "user.name=test", "-c", "user.email=", *words, stdin=stdin)
+        inherited = {key: None for key in os.environ if key.startswith("GIT_")}  # GIT_DIR would name another repository
+        command = ("git", "-C", self.folder, "-c", "user.name=test", "-c", "user.email=", *words)
+        ran = await run(*command, env=inherited, stdin=stdin)
         assert ran.status == 0, ran.err
         return ran.stdout
 
