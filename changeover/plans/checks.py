@@ -1,5 +1,6 @@
 """Refusals that every operation shares."""
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from changeover import names
@@ -27,7 +28,7 @@ _GIT_TOOLS = {
     ),
     "helm-controller": _GitTool(
         "at its next reconciliation if drift detection is on, and otherwise at the release's next upgrade",
-        "In the HelmRelease, add driftDetection.ignore with paths [{pointers}]",
+        "Leave {pointers} out of the chart, since an upgrade takes no notice of driftDetection.ignore",
     ),
 }
 """By the start of its name as a field manager."""
@@ -53,17 +54,33 @@ def check_target(s: Snapshot) -> None:
         raise Refused(f"it is managed by {manager}, not by its stock operator")
 
 
-def check_git(target: Obj, changes: Obj) -> None:
-    """Argo CD or Flux would put back a field that they own, and half of our patch is worse than none."""
+def _git_tools(target: Obj) -> Iterator[tuple[str, _GitTool]]:
+    """The field managers that apply its spec from Git, and have not been told to leave our changes alone."""
     flux = annotation(target, "kustomize.toolkit.fluxcd.io/ssa").lower() in ("ifnotpresent", "ignore")
     if flux or annotation(target, names.GIT_IGNORES).lower() == "true":
         return
-    fields = [field for field, value in changes.items() if target["spec"].get(field) != value]
     for manager in managers(target, "spec"):
-        tool = next((tool for prefix, tool in _GIT_TOOLS.items() if manager.startswith(prefix)), None)
-        if tool and (owned := [field for field in fields if manager in managers(target, "spec", field)]):
+        yield from ((manager, tool) for prefix, tool in _GIT_TOOLS.items() if manager.startswith(prefix))
+
+
+def check_git(target: Obj, changes: Obj) -> None:
+    """Argo CD or Flux would put back a field that they own, and half of our patch is worse than none."""
+    fields = [field for field, value in changes.items() if target["spec"].get(field) != value]
+    for manager, tool in _git_tools(target):
+        if owned := [field for field in fields if manager in managers(target, "spec", field)]:
             pointers = ", ".join(f"/spec/{field}" for field in owned)
             raise Refused(
                 f"{manager} owns {pointers}, and would undo this {tool.undoes}. {tool.rule.format(pointers=pointers)}; "
                 f"then annotate the object {names.GIT_IGNORES}=true. Or make the change in Git, with {names.GUARD}=true"
             )
+
+
+def notes_on_git(target: Obj, changes: Obj) -> list[str]:
+    """KubeRay erases `suspend: false` as it adds its finalizer. Until Git is applied again, nothing shows it."""
+    if not (kind_of(target["kind"]).runs_ray and changes.get("suspend")) or "suspend" in target["spec"]:
+        return []
+    return [
+        f"if its manifest in Git says `suspend: false`, {manager} will resume it {tool.undoes}; if not, the annotation "
+        f"{names.GIT_IGNORES}=true ends this note"
+        for manager, tool in _git_tools(target)
+    ]

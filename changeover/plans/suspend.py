@@ -2,11 +2,11 @@
 
 from changeover import names
 from changeover.api.errors import Refused
-from changeover.api.requests import ANNOTATED, Restart, StopOptions, StopRequest
+from changeover.api.requests import ANNOTATED, Restart, StopOptions, StopRequest, Suspend
 from changeover.kinds import Snapshot, is_suspended, kind_of, kueue, pods, ray
 from changeover.objects import Obj, annotation, deleting, name
 from changeover.plans import containers, endings
-from changeover.plans.checks import check_git, check_target, check_unfinished
+from changeover.plans.checks import check_git, check_target, check_unfinished, notes_on_git
 from changeover.records import Plan, Saving, Stop
 from changeover.words import count, span
 
@@ -27,6 +27,8 @@ def plan_suspend(s: Snapshot, request: StopRequest) -> Plan:
     if not kueue.manages(s):
         check_git(s.target, stop.spec)
     plan = Plan(stop=stop, notes=kind.check_stop(s))
+    if isinstance(request, Suspend) and not kueue.manages(s):
+        plan.notes += notes_on_git(s.target, stop.spec)
     if request.checkpoint_command and (not kind.runs_ray or kind.name == "RayService"):
         raise Refused(f"--checkpoint-command is for Ray jobs, and a {kind.name} runs none")
     options = with_annotations(s.target, request)

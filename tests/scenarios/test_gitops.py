@@ -13,8 +13,11 @@ from tests.scenarios.test_guard import guarded, rejection, shut_out
 
 pytestmark = [pytest.mark.gitops, pytest.mark.timeout(1200)]
 
+TOOLS = [ArgoCd, FluxKustomization, FluxHelmRelease]
+ADVICE = [*((tool, "leave suspend out") for tool in TOOLS), *((tool, "ignore the fields") for tool in TOOLS[:2])]
 
-@pytest.fixture(params=[ArgoCd, FluxKustomization, FluxHelmRelease])
+
+@pytest.fixture
 async def git(request, env):
     async with Repository(env.folder / "git").served(env.servers.options.git_host) as repository:
         tool = request.param(env, repository)
@@ -22,6 +25,7 @@ async def git(request, env):
         await tool.remove()
 
 
+@pytest.mark.parametrize("git", TOOLS, indirect=True)
 async def test_a_guarded_change_from_git_then_a_rejected_one_and_its_revert_lose_no_request(env, git):
     def service(version):
         return guarded(env.samples.rayservice(workers=0, VERSION=version), probe="/")
@@ -45,7 +49,7 @@ async def test_a_guarded_change_from_git_then_a_rejected_one_and_its_revert_lose
     await env.assert_one_cluster(target, changed["spec"], good)
 
 
-@pytest.mark.parametrize("advice", ["ignore the fields", "leave suspend out"])
+@pytest.mark.parametrize(("git", "advice"), ADVICE, indirect=["git"])
 async def test_a_suspend_outlasts_self_healing_and_a_later_change_from_git(env, git, advice):
     job = env.samples.rayjob(workers=0)
     if advice == "leave suspend out":
@@ -54,13 +58,16 @@ async def test_a_suspend_outlasts_self_healing_and_a_later_change_from_git(env, 
     else:
         job["spec"] |= {"suspend": False, "shutdownAfterJobFinishes": False}
         await env.running(target := ref(await git.push(job)))
+        await git.heals(target)  # KubeRay has erased the two values, and this puts them back
         with pytest.raises(Refused, match=f"{git.manager} owns .*/spec/suspend"):
             await env.do(Suspend, target)
         await git.add_documented_rule()
         job["metadata"]["annotations"] = {names.GIT_IGNORES: "true"}
         await git.push(job)
 
-    assert (await env.do(Suspend, target)).outcome == "done"
+    result = await env.do(Suspend, target)
+    assert result.outcome == "done"
+    assert any("says `suspend: false`" in note for note in result.notes) == (advice == "leave suspend out")
     await git.heals(target)
     job["spec"]["entrypoint"] += " --from-git"
     applied = await git.push(job)
