@@ -155,9 +155,9 @@ def _answer_with_node_name(cluster: Obj) -> None:
 
 async def measure(bench: Bench, options: argparse.Namespace) -> None:
     drains = Drains(bench, *map(name, (await bench.kube.list(Query("Node")))[:2]))
-    if "jobs" in options.workloads:
+    if not options.no_jobs:
         await move_jobs(drains, options.ways)
-    for way, part in product(options.ways if "services" in options.workloads else [], PARTS):
+    for way, part in product(options.ways, options.service_parts):
         await drains.service(part, way)
 
 
@@ -180,5 +180,6 @@ async def move_jobs(drains: Drains, ways: list[str]) -> None:
 if __name__ == "__main__":
     parser = arguments(__doc__, rounds=1)
     parser.add_argument("--ways", nargs="+", choices=WAYS, default=WAYS)
-    parser.add_argument("--workloads", nargs="+", choices=("jobs", "services"), default=("jobs", "services"))
+    parser.add_argument("--no-jobs", action="store_true")
+    parser.add_argument("--service-parts", nargs="*", choices=PARTS, default=PARTS)
     main(parser, measure)
