@@ -52,6 +52,7 @@ async def real_ray():
             "PATH": f"{RAY_BIN}:{os.environ['PATH']}",
             "PYTHONPATH": str(Path(workloads.__file__).parent),
             "VERSION": "v1",
+            "TMPDIR": name,  # Tune keeps its locks there, in a folder that only its first user can write to
             "RAY_TRAIN_V2_ENABLED": "1",
             "RAY_DEDUP_LOGS": "0",
             "RAY_raylet_start_wait_time_s": "200",  # the other tests start at the same moment, and take the cores
