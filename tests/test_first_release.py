@@ -3,6 +3,7 @@
 import asyncio
 import io
 import json
+import os
 import subprocess
 import sys
 import tarfile
@@ -46,7 +47,7 @@ class Release:
 
     @asynccontextmanager
     async def process(self, *words):
-        started = await asyncio.create_subprocess_exec(sys.executable, *words, env=self.variables)
+        started = await asyncio.create_subprocess_exec(sys.executable, *words, env=os.environ | self.variables)
         try:
             yield
         finally:
