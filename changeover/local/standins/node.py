@@ -34,7 +34,11 @@ def variable(pod: Obj, key: str, default: str = "") -> str:
 
 class Kubelet:
     def __init__(self) -> None:
-        self._free = deque(f"{net}.{host}" for net, host in itertools.product(_DOCUMENTATION_NETWORKS, range(1, 255)))
+        self._addresses = deque(
+            f"{net}.{host}" for net, host in itertools.product(_DOCUMENTATION_NETWORKS, range(1, 255))
+        )
+        self._holders: dict[str, Query] = {}
+        """The pod that was last given each address."""
         self._exits: dict[str, float] = {}
         self._starts: dict[str, datetime] = {}
         self._ends: dict[str, tuple[datetime, bool]] = {}
@@ -53,19 +57,28 @@ class Kubelet:
             await self._end(world, pod)
         return None
 
+    def _take_address(self, world: World, pod: Obj) -> str:
+        """The next that no pod has. Pods share one only if there are more of them than addresses."""
+        for _ in range(len(self._addresses)):
+            self._addresses.rotate(-1)
+            if self._holders.get(self._addresses[0]) not in world.objects:
+                break
+        self._holders[self._addresses[0]] = query(pod)
+        return self._addresses[0]
+
     async def _start(self, world: World, pod: Obj) -> None:
         def status(container: Obj, state: Obj) -> Obj:
             image = {"image": container["image"], "imageID": f"sha256:{container['image']}"}
             return {"name": container["name"], "ready": True, "restartCount": 0, "state": state, **image}
 
-        self._free.rotate(-1)
+        address = self._take_address(world, pod)
         self._starts[uid(pod)] = now()
         await world.put(
             pod,
             "status",
             phase="Running",
-            podIP=self._free[0],
-            podIPs=[{"ip": self._free[0]}],
+            podIP=address,
+            podIPs=[{"ip": address}],
             startTime=stamp(),
             conditions=conditions(PodScheduled=True, Ready=True),
             containerStatuses=[status(c, {"running": {}}) for c in pod["spec"]["containers"]],
