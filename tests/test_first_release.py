@@ -10,6 +10,7 @@ import tarfile
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
 
 import pytest
+from temporalio.client import WorkflowQueryFailedError
 from temporalio.service import RPCError
 from temporalio.worker import Worker
 
@@ -107,10 +108,9 @@ async def test_what_the_first_release_stored_and_began_ends_well(env, tmp_path):
     unapproved = await add_slow_to_go(env, "late", team="a")
 
     async def paused_again():
-        with suppress(Refused, RPCError):
-            return (await (await env.client.current(service, env.ns, ("Rollout",))).status()).waiting_for[
-                :6
-            ] == "paused"
+        with suppress(Refused, RPCError, WorkflowQueryFailedError):  # until the old run has been taken over
+            status = await (await env.client.current(service, env.ns, ("Rollout",))).status()
+            return status.waiting_for.startswith("paused")
 
     env.start_worker()
     plugin = ChangeoverPlugin(namespaces=[env.ns], cluster=env.client.cluster)
