@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
-from pydantic import RootModel
+from pydantic import model_validator
 from temporalio import activity
 from temporalio.exceptions import ApplicationError
 
@@ -16,9 +16,20 @@ from changeover.kube.client import Kube, in_batches
 from changeover.planner import members
 from changeover.planner.evacuation import Evacuation, plan_evacuation
 
+PAGE = 3000
+"""So many members fit in one of Temporal's payloads, whatever their names."""
 
-class Members(RootModel[list[Member]], Data):
-    pass
+
+class Page(Data):
+    members: list[Member] = []
+    later: list[str] = []
+    """The UIDs of the fleet's other objects."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_list(cls, value: Any) -> Any:
+        """Histories from before release 0.2.0 hold a bare list of members."""
+        return {"members": value} if isinstance(value, list) else value
 
 
 class Cordons(Data):
@@ -43,9 +54,10 @@ class FleetActivities:
         return [self.select, self.plan_evacuation, self.cordon, self.end_cordons]
 
     @activity.defn(name="changeover.select")
-    async def select(self, request: Fleet) -> Members:
+    async def select(self, request: Fleet) -> Page:
         with _refusals():
-            return Members(await members.select(self._kube, request))
+            found = await members.select(self._kube, request)
+        return Page(members=found[:PAGE], later=[member.uid for member in found[PAGE:]])
 
     @activity.defn(name="changeover.plan_evacuation")
     async def plan_evacuation(self, request: Evacuate) -> Evacuation:

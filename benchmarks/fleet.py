@@ -70,7 +70,7 @@ async def ours(bench: Bench, size: int) -> float:
     handle = await bench.client.start(Fleet(operation="suspend", namespace=bench.namespace, kinds=["rayjob"], all=True))
     seconds = await pods_left(bench, 0) - began
     busiest = {name: round(used, 1) for name, used in (cpu_seconds() - cpu).most_common(8)}
-    outcomes = Counter(member.outcome for member in (await handle.result()).members)
+    outcomes = (await handle.result()).tally()
     used = await metrics(bench) - before
     requests = api_requests(used)
     peak = re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{bench.worker.pid}/status").read_text())[0]

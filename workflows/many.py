@@ -56,7 +56,7 @@ class ManyObjects:
             self.busy.add(member.uid)
             self.children.append(asyncio.create_task(self._operate(member)))
         await self.wait(lambda: all(child.done() for child in self.children))
-        if members and any(member.outcome == "pending" for member in self.result.members):
+        if members and self.result.count("pending"):
             self._is_halted(budget)
 
     def _is_halted(self, budget: int | None) -> bool:

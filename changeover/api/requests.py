@@ -26,7 +26,7 @@ from pydantic import (
 from changeover.api.errors import Refused
 from changeover.words import some
 
-LARGEST_FLEET = 3000
+LARGEST_FLEET = 10_000
 LARGEST_EVACUATION = 1000
 LARGEST_TEXT = 256 * 1024
 SIGNALS = {"HUP": 1, "INT": 2, "QUIT": 3, "USR1": 10, "USR2": 12, "TERM": 15}
@@ -157,9 +157,7 @@ Method = Annotated[Literal["GET", "HEAD", "POST", "PUT", "OPTIONS"], BeforeValid
 
 
 class Model(BaseModel):
-    model_config = ConfigDict(
-        extra="forbid", hide_input_in_errors=True, use_attribute_docstrings=True, defer_build=True
-    )
+    model_config = ConfigDict(extra="forbid", hide_input_in_errors=True, defer_build=True)
 
     @classmethod
     def parse(cls, value: Any) -> Self:

@@ -1,5 +1,6 @@
 """What operations return. A result says only what was seen."""
 
+from collections import Counter
 from datetime import UTC, datetime
 from typing import Any, Literal
 
@@ -231,6 +232,8 @@ class Member(Data):
 class FleetResult(Data):
     operation: str
     members: list[Member] = []
+    unlisted: dict[str, int] = {}
+    """How many more have each outcome. A fleet of over 3,000 lists only the first 500 that need attention."""
     halted: str | None = None
     """Why some objects were not started."""
     nodes: list[str] = []
@@ -244,4 +247,9 @@ class FleetResult(Data):
         return self.count("failed", "refused", "cancelled", "forced")
 
     def count(self, *outcomes: str) -> int:
-        return sum(member.outcome in outcomes for member in self.members)
+        tally = self.tally()
+        return sum(tally[outcome] for outcome in outcomes)
+
+    def tally(self) -> Counter[str]:
+        """How many objects have each outcome, listed or not."""
+        return Counter(member.outcome for member in self.members) + Counter(self.unlisted)

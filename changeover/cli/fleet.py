@@ -2,7 +2,6 @@
 
 import asyncio
 import sys
-from collections import Counter
 from contextlib import suppress
 from datetime import timedelta
 
@@ -102,7 +101,8 @@ async def _watch(handle: Handle[FleetResult]) -> FleetResult:
 
 def table(result: FleetResult) -> str:
     others = [f"pod {pod} is not ours to move, and is left alone" for pod in result.other_pods]
-    return "\n".join([_table(result.members), *others])
+    unlisted = [f"and {sum(result.unlisted.values())} more, which are only counted"] * bool(result.unlisted)
+    return "\n".join([_table(result.members), *unlisted, *others])
 
 
 def _table(members: list[Member]) -> str:
@@ -111,5 +111,5 @@ def _table(members: list[Member]) -> str:
 
 
 def _tally(result: FleetResult) -> str:
-    counts = ", ".join(f"{n} {outcome}" for outcome, n in Counter(m.outcome for m in result.members).items())
+    counts = ", ".join(f"{n} {outcome}" for outcome, n in result.tally().items())
     return (counts or "no object matches") + (f"; halted because {result.halted}" if result.halted else "")

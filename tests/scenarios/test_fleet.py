@@ -5,12 +5,13 @@ from datetime import UTC, datetime, timedelta
 import pytest
 from temporalio.client import ScheduleBackfill, ScheduleOverlapPolicy
 
-from changeover import Fleet, Refused, names
+from changeover import ChangeoverPlugin, Fleet, Refused, names
 from changeover.kinds import is_suspended
 from changeover.kube import kubeconfig
 from changeover.kube.client import Kube
 from changeover.objects import name
 from changeover.planner.members import select
+from changeover.worker.process import make_worker
 from changeover.workflows import fleet
 from tests.harness import eventually
 
@@ -115,12 +116,38 @@ async def test_a_job_that_waits_for_quota_does_not_hold_up_the_fleet(env):
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_large_fleet_continues_as_new_and_reports_every_object(env):
     spec = {"suspend": True, "managedBy": "kueue.x-k8s.io/multikueue", "headGroupSpec": {"template": {}}}
     for index in range(fleet.PER_RUN + 2):
         await env.kube.create(env.samples.raycluster(f"c{index}") | {"spec": spec})
     result = await env.client.run(Fleet(operation="suspend", namespace=env.ns, all=True, concurrency=50))
     assert outcomes(result) == ["refused"] * (fleet.PER_RUN + 2)
+
+
+@pytest.mark.local_only
+@pytest.mark.parametrize(
+    ("max_failures", "unlisted", "done"), [(None, {"done": 5}, 5), (1, {"done": 2, "not started": 3}, 2)]
+)
+async def test_a_fleet_of_several_pages_counts_every_object_and_lists_the_failures(
+    env, monkeypatch, max_failures, unlisted, done
+):
+    targets = await add_fleet(env, 7)
+    for target in (targets[0], targets[3]):  # one on each of the first two pages
+        await env.patch(target, {"metadata": {"annotations": {"changeover.io/max-loss": "plenty"}}})
+    monkeypatch.setattr("changeover.activities.fleet.PAGE", 3)
+    env.kill_worker()
+    plugin = ChangeoverPlugin(namespaces=[env.ns], cluster=env.kube.cluster)
+
+    async with make_worker(env.client.temporal, env.ns, plugin):
+        request = Fleet(operation="suspend", namespace=env.ns, all=True, concurrency=1, max_failures=max_failures)
+        result = await env.client.run(request)
+
+    assert [(each.target, each.outcome) for each in result.members] == [
+        (targets[0], "refused"),
+        (targets[3], "refused"),
+    ]
+    assert (result.unlisted, len(await suspended(env))) == (unlisted, done)
 
 
 @pytest.mark.local_only
