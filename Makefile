@@ -1,5 +1,7 @@
 # The product runs on any later Python too, but the tests need Ray, which has no build for those yet.
 PYTHON ?= $(or $(shell command -v python$$(cat .python-version)),python3)
+# The manual's commands are tested on the Python that users have.
+USERS_PYTHON ?= $(or $(shell command -v python3.15),$(PYTHON))
 BIN := .venv/bin
 # The tests start hundreds of Python processes, and each would compile its imports again.
 unexport PYTHONDONTWRITEBYTECODE
@@ -9,7 +11,7 @@ unexport PYTHONDONTWRITEBYTECODE
 demo: .venv/product
 	$(BIN)/changeover demo
 
-test: .venv/dev
+test: .venv/dev .venv/user/installed
 	$(BIN)/pytest -q -n 8 --dist loadgroup
 
 lint: .venv/dev
@@ -21,7 +23,7 @@ lint: .venv/dev
 alerts:
 	promtool test rules tests/alerts.yaml
 
-faults: .venv/dev
+faults: .venv/dev .venv/user/installed
 	$(BIN)/pytest -n 2 --dist loadgroup -rP --all-faults
 
 rules: .venv/product
@@ -37,6 +39,11 @@ pins: .venv/product
 .venv/product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q -c constraints.txt -e .
+	touch $@
+
+.venv/user/installed: .venv/product
+	$(USERS_PYTHON) -m venv .venv/user
+	.venv/user/bin/pip install -q -c constraints.txt -e .
 	touch $@
 
 .venv/dev: .venv/product

@@ -10,10 +10,12 @@ import pytest
 import yaml
 
 from changeover.cli import reference
-from tests.harness import BIN, eventually, run
+from tests.harness import eventually, run
 
 pytestmark = pytest.mark.local_only
 
+BIN = Path(sys.prefix) / "user" / "bin"
+"""Only the product, on the latest Python. `make test` installs it."""
 TUTORIAL = Path("docs/tutorial.md")
 PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
 BLOCK = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
@@ -24,18 +26,19 @@ def commands(page):
         if language == "console":
             yield from (line[2:] for line in text.splitlines() if line.startswith("$ "))
         elif language == "python" and not source:
-            yield shlex.join([sys.executable, "-c", text])
+            yield shlex.join([str(BIN / "python"), "-c", text])
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page)) and page != TUTORIAL], ids=str)
 async def test_a_pages_commands_succeed_in_order(env, page):
     for kind in ("rayjob", "rayservice", "trainjob"):
         await env.add_kind(kind)
+    variables = env.variables | {"PATH": f"{BIN}:{env.variables['PATH']}", "CHANGEOVER_UI_URL": "http://127.0.0.1:8233"}
     for command in commands(page):
         here = command.replace("--task-queue changeover", f"--task-queue {env.ns}").replace('"default', f'"{env.ns}')
         if "changeover promote" in command:  # as a person would, it waits until there is something to promote
             await eventually(lambda: env.all("Lease", "changeover.io/turn=busy"))
-        ran = await run("bash", "-c", here, env=env.variables | {"CHANGEOVER_UI_URL": "http://127.0.0.1:8233"})
+        ran = await run("bash", "-c", here, env=variables)
         assert ran.status == 0, f"{command}\n{ran.out}{ran.err}"
 
 

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import os
 from importlib import import_module
 from typing import Any
 
@@ -45,6 +46,14 @@ EXIT_STATUSES = {
 }
 
 
+def _shorten_start_up() -> None:
+    # Searching for garbage among what is imported, and again at exit, would be a fifth of a short command.
+    gc.set_threshold(500_000)
+    atexit.register(gc.freeze)
+    # To find its plugins, pydantic would read the metadata of every installed package.
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "__all__")
+
+
 class _Lazy(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(_COMMANDS)
@@ -65,9 +74,7 @@ class _Lazy(click.Group):
             formatter.write_dl([(name, summary) for name, (_, summary) in _COMMANDS.items()])
 
     def invoke(self, ctx: click.Context) -> Any:
-        # Searching for garbage among what is imported, and again at exit, would be a fifth of a short command.
-        gc.set_threshold(50_000)
-        atexit.register(gc.freeze)
+        _shorten_start_up()
         try:
             return super().invoke(ctx)
         except Unsuccessful as error:

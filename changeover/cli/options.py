@@ -4,6 +4,7 @@ import asyncio
 import functools
 import json
 import re
+import sys
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from pydantic import BaseModel
 from changeover.api.errors import Failed, Refused, Unsuccessful
 from changeover.api.requests import ObjectRequest, Request
 from changeover.cli import KUBE_OPTIONS
+from changeover.cli.docstrings import describe
 from changeover.kube import kubeconfig
 from changeover.words import span
 
@@ -50,12 +52,24 @@ DRY_RUN = click.Option(["--dry-run"], is_flag=True, help="Print the plan or the 
 OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], False), help="Print text, or JSON.")
 
 
+class _FieldFlag(click.Option):
+    """Its help is the field's docstring, which is read only when help is asked for."""
+
+    def __init__(self, names: list[str], model: type[BaseModel], shown_default: str, **settings: Any) -> None:
+        super().__init__(names, **settings)
+        self._model, self._field, self._shown_default = model, names[-1], shown_default
+
+    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
+        self.help = describe(self._model, self._field) + self._shown_default
+        return super().get_help_record(ctx)
+
+
 def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.Parameter]:
-    fields = {name: field for model in models for name, field in model.model_fields.items()}
+    owners = {name: model for model in models for name in model.model_fields}
     made: list[click.Parameter] = []
-    for name in (name for name in fields if name not in {*_NOT_FLAGS, *without}):
-        field, flag = fields[name], _RENAMED.get(name, f"--{name.replace('_', '-')}")
-        text, default = field.description or "", field.default
+    for name in (name for name in owners if name not in {*_NOT_FLAGS, *without}):
+        field, flag = owners[name].model_fields[name], _RENAMED.get(name, f"--{name.replace('_', '-')}")
+        default, shown_default = field.default, ""
         settings: dict[str, Any] = {"default": None}
         if field.annotation is bool:
             settings["is_flag"], flag = True, f"{flag}/--no-{flag[2:]}" if default else flag
@@ -70,8 +84,10 @@ def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.P
         elif field.annotation is int or any(int in get_args(part) for part in get_args(field.annotation)):
             settings["type"] = int
         if default and not isinstance(default, bool) and not field.is_required():
-            text += f"  [default: {default}]"
-        made.append(click.Option([*filter(None, [_SHORT.get(name)]), flag, name], help=text, **settings))
+            shown_default = f"  [default: {default}]"
+        made.append(
+            _FieldFlag([*filter(None, [_SHORT.get(name)]), flag, name], owners[name], shown_default, **settings)
+        )
     return made
 
 
@@ -97,6 +113,15 @@ def target(words: tuple[str, ...]) -> str:
     return ObjectRequest.parse({"target": "/".join(words)}).target
 
 
+def _import_lazily() -> None:
+    """A command uses little of these libraries. Protobuf's modules stay eager, since they register by importing."""
+    if sys.version_info >= (3, 15):
+        sys.set_lazy_imports_filter(
+            lambda module, *_: module.startswith(("temporalio", "filelock")) and not module.endswith("_pb2")
+        )
+        sys.set_lazy_imports("all")
+
+
 @dataclass
 class Invocation:
     """What every command is told: where to act, and how to answer."""
@@ -116,6 +141,7 @@ class Invocation:
         return Request.parse({"namespace": chosen}).namespace
 
     async def client(self) -> Changeover:
+        _import_lazily()
         from changeover.api.client import Changeover
 
         return await Changeover.connect_to(self.cluster)

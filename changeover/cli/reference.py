@@ -1,10 +1,8 @@
 """`python -m changeover.cli.reference` prints docs/reference.md, from the commands and the models themselves."""
 
-import ast
 import inspect
 from collections.abc import Iterable, Iterator
 from datetime import datetime
-from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
@@ -15,6 +13,7 @@ from changeover import names
 from changeover.api.requests import ANNOTATED, Checks, StopOptions
 from changeover.api.results import FleetResult, Listed, Result
 from changeover.cli import EXIT_STATUSES, KUBE_OPTIONS, main
+from changeover.cli.docstrings import describe, docstrings
 from changeover.cli.options import OUTPUT
 
 _COMMON = [*KUBE_OPTIONS, OUTPUT]
@@ -48,28 +47,12 @@ def _commands(group: click.Group, parent: click.Context) -> Iterator[str]:
             yield _table(("Flag", ""), rows)
 
 
-def _docstrings(source: Any) -> dict[str, str]:
-    """The strings that follow the assignments in a module or a class."""
-    tree = ast.parse(inspect.getsource(source))
-    holder = tree.body[0] if inspect.isclass(source) else tree
-    assert isinstance(holder, ast.Module | ast.ClassDef)
-    found = {}
-    for pair in pairwise(holder.body):
-        match pair:
-            case (
-                ast.Assign(targets=[ast.Name(name)]) | ast.AnnAssign(target=ast.Name(name)),
-                ast.Expr(ast.Constant(str(text))),
-            ):
-                found[name] = text
-    return found
-
-
 def _annotations() -> Iterator[tuple[str, str]]:
-    yield from ((f"`{getattr(names, constant)}`", text) for constant, text in _docstrings(names).items())
+    yield from ((f"`{getattr(names, constant)}`", text) for constant, text in docstrings(names).items())
     for fields, use in ((ANNOTATED, "The object's default for"), (Checks.model_fields, "On a guarded RayService, as")):
         for field in fields:
             flag = field.replace("_", "-")
-            text = (StopOptions.model_fields | Checks.model_fields)[field].description or ""
+            text = describe(StopOptions if field in ANNOTATED else Checks, field)
             yield f"`changeover.io/{flag}`", f"{use} `--{flag}`. {text.partition('  [default')[0]}"
 
 
@@ -92,7 +75,7 @@ def _type(hint: Any, models: list[type[BaseModel]]) -> str:
 def _results() -> Iterator[str]:
     models: list[type[BaseModel]] = [Result, FleetResult, Listed]
     for model in models:  # which grows
-        texts = _docstrings(model)
+        texts = docstrings(model)
         yield f"### {model.__name__}"
         yield inspect.cleandoc(model.__doc__ or "")
         fields = model.model_fields.items()

@@ -28,6 +28,7 @@ def tell(text: str, **style: object) -> None:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    """Plain columns, as kubectl prints. Rich takes five seconds to lay out a fleet of 10,000."""
     cells = [list(map(str, row)) for row in (header, *rows)]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths, strict=True)).rstrip() for row in cells)
