@@ -13,7 +13,7 @@ import yaml
 from aiohttp import web
 
 from changeover.kube.client import Call
-from changeover.objects import dig
+from changeover.objects import label
 from tests.harness import eventually, run
 
 MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
@@ -90,9 +90,7 @@ class Tool:
         await (self.notify() if self.made else self.install())
 
         async def applied():
-            return [
-                each for each in await self.env.all(obj["kind"]) if dig(each, "metadata", "labels", "commit") == mark
-            ]
+            return [each for each in await self.env.all(obj["kind"]) if label(each, "commit") == mark]
 
         return (await eventually(applied))[0]
 

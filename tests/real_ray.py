@@ -55,7 +55,6 @@ async def real_ray():
             "TMPDIR": name,  # Tune keeps its locks there, in a folder that only its first user can write to
             "RAY_TRAIN_V2_ENABLED": "1",
             "RAY_DEDUP_LOGS": "0",
-            "RAY_raylet_start_wait_time_s": "200",  # the other tests start at the same moment, and take the cores
         }
         command = [str(RAY_BIN / "ray"), "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=4"]
         command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]

@@ -65,6 +65,8 @@ class Kind(ABC):
     can_be_guarded = False
     runs_ray = False
     """Ray's work is ended through Ray, and its pods then get a grace of 1 s. Others save in their own grace period."""
+    erases_false_suspend = False
+    """If True, its operator drops `suspend: false` from the spec as it adds its finalizer."""
     patience = 0.0
     """How long the operator gets to carry a change to the target's parts before we do."""
 

@@ -120,6 +120,7 @@ class ClusterOwner(RayKind):
     """A kind that makes RayClusters, and forgets their names once they are deleted."""
 
     can_be_guarded = True
+    erases_false_suspend = True
 
     @abstractmethod
     def clusters(self, s: Snapshot) -> list[str]: ...

@@ -76,8 +76,8 @@ def check_git(target: Obj, changes: Obj) -> None:
 
 
 def notes_on_git(target: Obj, changes: Obj) -> list[str]:
-    """KubeRay erases `suspend: false` as it adds its finalizer. Until Git is applied again, nothing shows it."""
-    if not (kind_of(target["kind"]).runs_ray and changes.get("suspend")) or "suspend" in target["spec"]:
+    """Until Git is applied again, nothing shows a `suspend: false` that the operator has erased."""
+    if not (kind_of(target["kind"]).erases_false_suspend and changes.get("suspend")) or "suspend" in target["spec"]:
         return []
     return [
         f"if its manifest in Git says `suspend: false`, {manager} will resume it {tool.undoes}; if not, the annotation "

@@ -88,17 +88,15 @@ class _Move(NamedTuple):
     options: Obj = {}
 
 
-def _move_job(s: Snapshot, room: Room) -> _Move | None:
-    live = [pod for pod in s.pods if not pods.ended(pod)]
+def _move_job(live: list[Obj], room: Room) -> _Move | None:
     return _Move(f"save, and restart {count(len(live), 'pod')} elsewhere") if room.take(live, freed=live) else None
 
 
-def _move_service(s: Snapshot, there: list[Obj], room: Room) -> _Move | None:
+def _move_service(live: list[Obj], there: list[Obj], room: Room) -> _Move | None:
     """Its new pods need room while the old ones still serve."""
     if not any(map(ray.is_head, there)):
         summary = f"replace {count(len(there), 'worker')}, and leave the rest alone"
         return _Move(summary) if room.take(there, freed=[]) else None
-    live = [pod for pod in s.pods if not pods.ended(pod)]
     if room.take(live, freed=[]):
         return _Move("roll out to a new cluster, since its head must move")
     spare = next((pod for pod in live if not ray.is_head(pod) and pod not in there), None)
@@ -113,7 +111,8 @@ def plan_departure(s: Snapshot, nodes: set[str], room: Room, options: Evacuate) 
     fields = member.model_dump(include={"target", "namespace", "uid"})
     fields |= options.model_dump(include={*StopOptions.model_fields, "by"}, exclude_defaults=True)
     departure = Departure(member=member, longest_wait=_longest_wait(s, options))
-    if move := _move_service(s, there, room) if s.target["kind"] == "RayService" else _move_job(s, room):
+    live = [pod for pod in s.pods if not pods.ended(pod)]
+    if move := _move_service(live, there, room) if s.target["kind"] == "RayService" else _move_job(live, room):
         leaving = {"nodes": sorted(set(map(pods.node, there))), "revive": False}
         departure.request, member.summary = Restart.parse(fields | leaving | move.options), move.summary
         return departure

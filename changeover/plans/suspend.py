@@ -24,11 +24,10 @@ def plan_suspend(s: Snapshot, request: StopRequest) -> Plan:
         return Plan(idle="already suspended")
     notice = request.checkpoint and not (kind.runs_ray and state == "suspending")
     stop = kind.stop(s, restart=isinstance(request, Restart), notice=notice)
+    plan = Plan(stop=stop, notes=kind.check_stop(s))
     if not kueue.manages(s):
         check_git(s.target, stop.spec)
-    plan = Plan(stop=stop, notes=kind.check_stop(s))
-    if isinstance(request, Suspend) and not kueue.manages(s):
-        plan.notes += notes_on_git(s.target, stop.spec)
+        plan.notes += notes_on_git(s.target, stop.spec) if isinstance(request, Suspend) else []
     if request.checkpoint_command and (not kind.runs_ray or kind.name == "RayService"):
         raise Refused(f"--checkpoint-command is for Ray jobs, and a {kind.name} runs none")
     options = with_annotations(s.target, request)
