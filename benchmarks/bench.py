@@ -4,24 +4,27 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import secrets
 import statistics
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import aiohttp
 from temporalio.client import Client
 
 from changeover import Changeover, Suspend
 from changeover.embedded import programs
 from changeover.kinds import Snapshot, kind_of
 from changeover.kube import kubeconfig
-from changeover.kube.client import Kube
+from changeover.kube.client import Call, Kube
 from changeover.kube.snapshot import find, snapshot
 from changeover.kube.view import Check, View
 from changeover.local.samples import Samples
@@ -36,6 +39,7 @@ def arguments(description: str | None, rounds: int) -> argparse.ArgumentParser:
     parser.add_argument("--image", default=Samples.image)
     parser.add_argument("--no-token-auth", action="store_true", help="for Ray before 2.52")
     parser.add_argument("--rounds", type=int, default=rounds)
+    parser.add_argument("--namespaces", type=int, default=1, help="how many the worker serves")
     parser.add_argument("--local", action="store_true", help="use the local stack, not $KUBECONFIG")
     return parser
 
@@ -46,6 +50,10 @@ def report(what: str, seconds: Sequence[float]) -> float:
     return middle
 
 
+def api_requests(used: Counter[str]) -> int:
+    return sum(value for name, value in used.items() if name.startswith("changeover_api_requests_total"))
+
+
 @dataclass
 class Bench:
     kube: Kube
@@ -54,7 +62,6 @@ class Bench:
     env: dict[str, str]
     worker: asyncio.subprocess.Process
     metrics_port: int
-    folder: Path
 
     @property
     def namespace(self) -> str:
@@ -91,6 +98,26 @@ class Bench:
 
         return await self.wait(check)
 
+    async def metrics(self) -> Counter[str]:
+        """The worker's."""
+        async with aiohttp.request("GET", f"http://127.0.0.1:{self.metrics_port}/metrics") as response:
+            series = re.findall(r"^(\w\S*) (\S+)$", await response.text(), re.MULTILINE)
+        return Counter({name: float(value) for name, value in series})
+
+    def peak_megabytes(self) -> int:
+        """The worker's."""
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path(f"/proc/{self.worker.pid}/status").read_text())[0]) // 1024
+
+    async def pod_count_is(self, wanted: int) -> float:
+        """Asks for one pod and a count, since watching thousands would take a core from what is being measured."""
+        path = await self.kube.path(Query("Pod", self.namespace))
+        for _ in range(36_000):
+            page = (await self.kube.read(Call("GET", path, params={"limit": "1"}))).json()
+            if len(page["items"]) + page["metadata"].get("remainingItemCount", 0) == wanted:
+                return time.monotonic()
+            await asyncio.sleep(0.25 + page["metadata"].get("remainingItemCount", 0) / 5000)
+        raise TimeoutError
+
     async def cli(self, *words: str) -> Any:
         command = (COMMAND, *words, "-n", self.namespace, "-o", "json")
         pipe = asyncio.subprocess.PIPE
@@ -122,11 +149,13 @@ async def bench(options: argparse.Namespace) -> AsyncIterator[Bench]:
         await kube.create(samples.programs())
         server = await exits.enter_async_context(programs.temporal_server(await programs.find("temporal"), folder))
         env["TEMPORAL_ADDRESS"], (port,) = server.address, programs.free_ports(1)
-        command, log = [COMMAND, "worker", "-n", samples.namespace, f"--listen=127.0.0.1:{port}"], folder / "worker.log"
-        worker = await exits.enter_async_context(programs.running(command, log, env))
+        # Kubernetes lists and watches a namespace that does not exist as an empty one.
+        served = [samples.namespace, *(f"{samples.namespace}-{index}" for index in range(1, options.namespaces))]
+        command = [COMMAND, "worker", f"--namespaces={','.join(served)}", f"--listen=127.0.0.1:{port}"]
+        worker = await exits.enter_async_context(programs.running(command, folder / "worker.log", env))
         await asyncio.sleep(4)
         client = Changeover(await Client.connect(server.address), cluster=cluster)
-        yield Bench(kube, samples, client, env, worker, port, folder)
+        yield Bench(kube, samples, client, env, worker, port)
 
 
 def main(parser: argparse.ArgumentParser, measure: Callable[[Bench, argparse.Namespace], Awaitable[None]]) -> None:

@@ -10,9 +10,8 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from dataclasses import replace
 
-from benchmarks.bench import Bench, arguments, main, report
+from benchmarks.bench import Bench, api_requests, arguments, main, report
 from benchmarks.clients import clients, streams
-from benchmarks.fleet import api_requests, metrics
 from changeover import Failed, Rollout
 from changeover.kinds import pods, ray, rayservice
 from changeover.local import gpus
@@ -152,9 +151,9 @@ async def beside_stock(steps: Steps, options: argparse.Namespace) -> None:
 
 async def cost(steps: Steps) -> None:
     await steps.set_spare(1)
-    before, began = await metrics(steps.bench), time.monotonic()
+    before, began = await steps.bench.metrics(), time.monotonic()
     await (handle := await steps.bench.client.start(steps.request(max_surge=1))).result()
-    seconds, used = time.monotonic() - began, await metrics(steps.bench) - before
+    seconds, used = time.monotonic() - began, await steps.bench.metrics() - before
     requests = api_requests(used)
     run = (await handle.workflow.describe()).raw_info
     each = [total / steps.workers for total in (seconds, requests, run.history_length, run.history_size_bytes / 1024)]

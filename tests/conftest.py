@@ -86,10 +86,12 @@ def pytest_collection_modifyitems(config, items):
     left_out |= set() if config.has_private_network else {"private_network"}
     kuberay = tuple(map(int, config.option.kuberay.split(".")))
 
-    def applies(mark):
+    def applies(mark, item):
+        if mark.name == "sampled":
+            return config.option.all_faults or item.callspec.id in mark.args
         return mark.args[0] <= kuberay if mark.name == "kuberay" else mark.name not in left_out
 
-    dropped = [item for item in items if not all(map(applies, item.iter_markers()))]
+    dropped = [item for item in items if not all(applies(mark, item) for mark in item.iter_markers())]
     config.hook.pytest_deselected(items=dropped)
     items[:] = [item for item in items if item not in dropped]
 

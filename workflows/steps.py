@@ -46,8 +46,8 @@ def seconds_since(moment: datetime) -> float:
 
 
 def check_interval(waited: float) -> float:
-    """How long to sleep between two checks: 2 s after ten seconds, 90 s after an hour, 7 min after a day."""
-    return max(0.5, min(waited / 5, 1.5 * math.sqrt(waited)))
+    """How long to sleep between two checks: 2 s after ten seconds, 3 min after an hour, 15 min after a day."""
+    return max(0.5, min(waited / 5, 3 * math.sqrt(waited)))
 
 
 class Steps:
@@ -114,7 +114,7 @@ class Steps:
 
     async def sleep(self, seconds: float, waiting_for: str) -> None:
         self._show(self.step, waiting_for)
-        await self.until(lambda: self.woken or self._is_cancelled(), seconds)
+        await self.until(lambda: self.woken or self._is_cancelled(), seconds, summary=waiting_for[:300])
         self.woken = False
         self._raise_if_cancelled()
 
@@ -123,12 +123,14 @@ class Steps:
         sent = asyncio.gather(call, return_exceptions=True)
         await self.until(sent.done)
 
-    async def until(self, condition: Callable[[], bool], timeout: float = math.inf) -> None:
+    async def until(self, condition: Callable[[], bool], timeout: float = math.inf, summary: str | None = None) -> None:
         """Every wait of the workflow is here, so this is where Temporal's cancel arrives. It is only noted."""
         began = workflow.now()
         while not condition() and (left := timeout - seconds_since(began)) > 0:
             try:
-                await workflow.wait_condition(condition, timeout=None if left == math.inf else left)
+                await workflow.wait_condition(
+                    condition, timeout=None if left == math.inf else left, timeout_summary=summary
+                )
             except asyncio.CancelledError:
                 self.cancel_requested = True
             except TimeoutError:

@@ -9,7 +9,9 @@ from datetime import UTC, datetime, timedelta
 from typing import TYPE_CHECKING, NamedTuple, Self, overload
 from urllib.parse import quote
 
-from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest
+from temporalio.api.common.v1 import WorkflowExecution
+from temporalio.api.history.v1 import HistoryEvent
+from temporalio.api.workflowservice.v1 import DescribeNamespaceRequest, GetWorkflowExecutionHistoryReverseRequest
 from temporalio.client import Client, WorkflowFailureError, WorkflowHandle, WorkflowQueryFailedError
 from temporalio.converter import ActivitySerializationContext, WorkflowSerializationContext
 from temporalio.envconfig import ClientConfig
@@ -89,19 +91,14 @@ class Handle[R: (Result, FleetResult)]:
 
     async def _activity_events(self) -> AsyncIterator[tuple[datetime, str, str]]:
         """When each was scheduled, completed or failed, and for the first of these, its summary."""
-        context = WorkflowSerializationContext(namespace=self._temporal.namespace, workflow_id=self.id)
-        converter = self._temporal.data_converter.with_context(context)
         run: WorkflowHandle[object, object] | None = self.workflow
         while run:
             events, run = run.fetch_history_events(wait_new_event=True), None
             async for event in events:
                 kind = (event.WhichOneof("attributes") or "").removesuffix("_event_attributes")
                 if kind in ("activity_task_scheduled", "activity_task_completed", "activity_task_failed"):
-                    metadata = event.user_metadata
-                    summary = (
-                        await converter.decode([metadata.summary], [str]) if metadata.HasField("summary") else [""]
-                    )
-                    yield event.event_time.ToDatetime(UTC), kind.removeprefix("activity_task_"), summary[0]
+                    summary = await self._summary(event)
+                    yield event.event_time.ToDatetime(UTC), kind.removeprefix("activity_task_"), summary
                 elif next_run := event.workflow_execution_continued_as_new_event_attributes.new_execution_run_id:
                     run = self._temporal.get_workflow_handle(self.id, run_id=next_run)
 
@@ -124,8 +121,24 @@ class Handle[R: (Result, FleetResult)]:
                     is_local=False,
                 )
                 return str((await self._temporal.data_converter.with_context(context).decode(payloads[:1], [str]))[0])
-        status = await self.status_if_known()
-        return status.waiting_for if status else ""
+        return await self._last_timer(run.run_id)
+
+    async def _last_timer(self, run_id: str) -> str:
+        """Its summary, read from the history: Temporal Cloud charges for a query, and a wait can last days."""
+        execution = WorkflowExecution(workflow_id=self.id, run_id=run_id)
+        request = GetWorkflowExecutionHistoryReverseRequest(
+            namespace=self._temporal.namespace, execution=execution, maximum_page_size=1
+        )
+        reply = await self._temporal.workflow_service.get_workflow_execution_history_reverse(request, retry=True)
+        timers = (event for event in reply.history.events if event.HasField("timer_started_event_attributes"))
+        return await self._summary(timer) if (timer := next(timers, None)) else ""
+
+    async def _summary(self, event: HistoryEvent) -> str:
+        if not event.user_metadata.HasField("summary"):
+            return ""
+        context = WorkflowSerializationContext(namespace=self._temporal.namespace, workflow_id=self.id)
+        converter = self._temporal.data_converter.with_context(context)
+        return str((await converter.decode([event.user_metadata.summary], [str]))[0])
 
     async def status_if_known(self) -> Status | None:
         try:

@@ -79,13 +79,18 @@ async def _plan(call: Invocation, request: Fleet) -> list[Member]:
 
 async def _watch(handle: Handle[FleetResult]) -> FleetResult:
     console, result = Console(stderr=True), asyncio.create_task(handle.result())
+    shown: tuple[str, int] | None = None
     try:
         with Live(console=console, transient=True, auto_refresh=False) as live:
             while not (await asyncio.wait([result], timeout=1 if console.is_terminal else 10))[0]:
                 with suppress(RPCError):
+                    run = await handle.workflow.describe()
+                    if shown == (run.run_id, run.history_length):  # Temporal Cloud charges for a query
+                        continue
                     state = FleetResult.model_validate(
                         await handle.workflow.query("progress", rpc_timeout=timedelta(seconds=2))
                     )
+                    shown = run.run_id, run.history_length
                     rows = sorted(state.members, key=lambda member: member.outcome not in _FIRST)
                     live.update(
                         Text(f"{_table(rows[: max(1, console.height - 4)])}\n{_tally(state)}", no_wrap=True),

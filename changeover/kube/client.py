@@ -19,7 +19,7 @@ from changeover.kinds import RESOURCES
 from changeover.kube import kubeconfig
 from changeover.kube.clock import ServerClock
 from changeover.kube.login import log_in
-from changeover.objects import Obj, Patch, Query, dig, query, ref, uid
+from changeover.objects import Obj, Patch, Query, deleting, dig, query, ref, uid
 from changeover.redaction import redact
 
 TIMEOUT = 15.0
@@ -229,14 +229,18 @@ class Kube:
             seen = None
         raise ApiError(409, f"{where.kind.lower()}/{where.name} keeps changing")
 
-    async def delete(self, where: Query, pinned: str, **options: Any) -> None:
+    async def delete(self, where: Query, pinned: str, **options: Any) -> Obj | None:
+        """Returns the object, if a finalizer or its grace period keeps it."""
         body = {"preconditions": {"uid": pinned}, "propagationPolicy": "Background", **options}
         try:
-            await (self.read if "dryRun" in options else self.write)(Call("DELETE", await self.path(where), body))
+            send = self.read if "dryRun" in options else self.write
+            left: Obj = (await send(Call("DELETE", await self.path(where), body))).json()
         except ApiError as error:
             # A conflict usually means that the name is now another object's.
             if error.status != 404 and (error.status != 409 or pinned in map(uid, await self.list(where))):
                 raise
+            return None
+        return left if deleting(left) else None
 
     async def delete_all(self, where: Query, **options: Any) -> set[str]:
         """Returns the UIDs of those that it deleted. It goes by the API server's cache, and so may miss a new one."""

@@ -71,10 +71,14 @@ def left_over(ctx: Context, listed: list[Obj]) -> str | None:
     return f"waiting for {count(len(listed), 'pod')} to go: {why}" if listed else None
 
 
+async def _delete_owner(kube: Kube, owner: Obj) -> Obj:
+    return owner if deleting(owner) else await kube.delete(query(owner), uid(owner)) or owner
+
+
 async def delete_with_pods(ctx: Context, held: list[ObjectRef], selectors: list[str]) -> list[Obj]:
     """Deletes these owners and then their pods. When no pod is left it returns the owners, with our finalizer on."""
     owners = [obj for obj in await asyncio.gather(*(add_finalizer(ctx, owner) for owner in held)) if obj]
-    await in_batches(ctx.kube.delete(query(obj), uid(obj)) for obj in owners if not deleting(obj))
+    owners = await asyncio.gather(*(_delete_owner(ctx.kube, owner) for owner in owners))
     deleted: set[str] = set()
 
     async def gone(view: View) -> str | None:

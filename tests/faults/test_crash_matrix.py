@@ -15,12 +15,11 @@ pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
 ACTIONS = ("kill before", "kill after", "lose the reply")
 SAMPLE = 1
-SLOW = (
-    *("restart rayservice", "resume rayservice", "restart raycluster", "resume raycluster", "restart jobset"),
-    *("abort after the switch", "rollout in steps", "abort after the steps", "guard rayservice"),
-    *("evacuate a worker", "abort an evacuation"),
+ROUTINE = (
+    *("suspend rayjob", "suspend trainjob", "resume trainjob under kueue", "restart job", "restart failed rayjob"),
+    *("adopt", "rollout", "rollout that fails", "guard rayjob", "evacuate", "timer", "recover", "fleet"),
 )
-"""Scenarios walk these too, so `make test` leaves them out."""
+"""Scenarios walk the other paths too, so `make test` leaves those out."""
 
 
 async def run(servers, path, *faults):
@@ -49,7 +48,8 @@ async def run(servers, path, *faults):
         return state, writes
 
 
-@pytest.mark.parametrize("path", [pytest.param(p, marks=[pytest.mark.exhaustive] * (p in SLOW)) for p in PATHS])
+@pytest.mark.parametrize("path", PATHS)
+@pytest.mark.sampled(*ROUTINE)
 async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, record_property):
     clean, writes = await run(servers, path)
     counts = Counter(write["write"] for write in writes)

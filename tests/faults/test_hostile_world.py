@@ -30,6 +30,7 @@ pytestmark = pytest.mark.local_only
 
 
 @pytest.mark.parametrize("status", ["409", "429", "500", "503"])
+@pytest.mark.sampled("409", "503")
 async def test_every_kind_of_write_may_be_turned_away_twice(env, status):
     job, service = await env.add_kind("rayjob"), await env.add_kind("rayservice")
     env.arm(Fault(".*", status, times=2, each=True))
@@ -182,6 +183,7 @@ async def test_an_object_that_is_deleted_and_made_again_is_left_alone(env, kind)
 
 
 @pytest.mark.parametrize("kind", ["rayjob", "rayservice"])
+@pytest.mark.sampled("rayjob")
 async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
     env.kill_worker()
     (env.folder / "worker").write_text((env.folder / "user").read_text())  # its own account goes with the namespace

@@ -104,6 +104,7 @@ async def test_a_serve_config_alone_changes_in_place_or_goes_back(env):
 
 
 @pytest.mark.parametrize("phase", [READY, PAUSED, BAKING, DRAINING])
+@pytest.mark.sampled("Wait until the new", "Move clients")
 async def test_an_abort_and_a_killed_worker_in_any_phase_end_on_the_old_cluster(env, phase):
     target, spec, old = await add_service(env)
     waits = {READY: {"pause": True}, PAUSED: {"pause": True}, BAKING: {"bake": 300}, DRAINING: {"idle_check": "/busy"}}

@@ -169,6 +169,7 @@ ABORTS = [
 
 
 @pytest.mark.parametrize(("spare", "step", "times"), ABORTS)
+@pytest.mark.sampled("1-Drain old workers-1")
 async def test_an_abort_at_any_step_loses_no_request_and_ends_as_it_began(env, spare, step, times):
     target = await add_service(env, spare)
     before = await shape(env, target)
