@@ -34,7 +34,7 @@ reference: .venv/product
 
 pins: .venv/product
 	$(BIN)/pip install -q uv
-	$(BIN)/uv pip compile -q --upgrade --universal --extra dev --no-header --no-annotate pyproject.toml -o constraints.txt
+	$(BIN)/uv pip compile -q --upgrade --universal --group dev --no-header --no-annotate pyproject.toml -o constraints.txt
 
 .venv/product: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
@@ -47,5 +47,5 @@ pins: .venv/product
 	touch $@
 
 .venv/dev: .venv/product
-	$(BIN)/pip install -q --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install -q --no-compile -c constraints.txt --group dev
 	touch $@

@@ -113,6 +113,7 @@ if __name__ == "__main__":  # from Python 3.14 on, the loader's workers import t
     ],
     ids=["alone", "in a pipeline", "torchrun"],
 )
+@pytest.mark.sampled("alone", "torchrun")
 async def test_the_signal_reaches_the_trainer_and_neither_its_loader_nor_its_wrapper(
     cluster, tmp_path, command, launcher, ranks
 ):
@@ -269,6 +270,7 @@ async def resumed_from(cluster, entrypoint, says, **env):
 
 
 @pytest.mark.parametrize("v2", ["1", "0"], ids=["V2", "V1"])
+@pytest.mark.sampled("V2")
 async def test_a_periodic_ray_train_run_is_stopped_just_after_its_next_checkpoint(cluster, tmp_path, v2):
     entrypoint, env = f"python {EXAMPLES}/ray_train_run.py {tmp_path}", {"RAY_TRAIN_V2_ENABLED": v2}
     async with suspending(cluster, entrypoint, "finished step", env) as job:
@@ -300,6 +302,7 @@ async def test_a_dismissed_agent_lets_a_paused_run_carry_on_and_any_loss_stops_i
         assert saved.loss > 0
 
 
+@pytest.mark.exhaustive
 async def test_a_ray_train_run_that_asks_gets_the_preemption_notice(cluster, tmp_path):
     async with suspending(cluster, f"python {EXAMPLES}/ray_train_run.py {tmp_path} --on-notice", "finished") as job:
         assert (await job.ready()).listens

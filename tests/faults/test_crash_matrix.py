@@ -15,10 +15,7 @@ pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
 
 ACTIONS = ("kill before", "kill after", "lose the reply")
 SAMPLE = 1
-ROUTINE = (
-    *("suspend rayjob", "suspend trainjob", "resume trainjob under kueue", "restart job", "restart failed rayjob"),
-    *("adopt", "rollout", "rollout that fails", "guard rayjob", "evacuate", "timer", "recover", "fleet"),
-)
+ROUTINE = ("suspend rayjob", "resume trainjob under kueue", "rollout", "guard rayjob", "evacuate", "timer", "recover")
 """Scenarios walk the other paths too, so `make test` leaves those out."""
 
 

@@ -30,7 +30,7 @@ pytestmark = pytest.mark.local_only
 
 
 @pytest.mark.parametrize("status", ["409", "429", "500", "503"])
-@pytest.mark.sampled("409", "503")
+@pytest.mark.sampled("409")
 async def test_every_kind_of_write_may_be_turned_away_twice(env, status):
     job, service = await env.add_kind("rayjob"), await env.add_kind("rayservice")
     env.arm(Fault(".*", status, times=2, each=True))
@@ -203,6 +203,7 @@ async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
 
 
 @pytest.mark.parametrize("path", ["suspend rayjob", "restart trainjob", "resume rayjob under kueue", "rollout"])
+@pytest.mark.sampled("suspend rayjob", "restart trainjob")
 async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers, path):
     """Past the commit point a denial is retried. Before it, the operation fails and everything is as it was."""
 
@@ -234,6 +235,7 @@ async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers
     await asyncio.gather(*map(deny, writes if servers.options.all_faults else random.Random(path).sample(writes, 1)))
 
 
+@pytest.mark.exhaustive
 async def test_a_worker_with_a_sliver_of_a_core_is_slow_but_gets_there(env):
     target = await env.add_kind("jobset")
     await env.do(Resume, target)  # so that it has started

@@ -43,6 +43,7 @@ async def test_a_release_that_fails_every_request_goes_back_with_no_flags_and_a_
     await env.assert_one_cluster(target, (await env.get(target))["spec"])
 
 
+@pytest.mark.exhaustive
 async def test_a_slower_release_goes_back_under_max_latency(env):
     target, spec, old = await add_service(env)
     async with env.load(target):
@@ -52,6 +53,7 @@ async def test_a_slower_release_goes_back_under_max_latency(env):
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_quiet_service_goes_on_unless_proof_was_asked_for_and_then_takes_each_step(env):
     target = await env.add(env.samples.rayservice())
     assert (await env.do(Rollout, target, image=env.other_image)).rolled.verdict == "not enough traffic to tell"
@@ -118,6 +120,7 @@ async def test_a_deployment_that_is_scaled_to_zero_must_prove_that_it_starts(env
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_change_to_http_options_alone_makes_a_new_cluster_and_the_same_file_then_nothing(env):
     target, spec, _ = await add_service(env)
     config = json.dumps(serve.config(spec) | {"http_options": {"request_timeout_s": 5}})

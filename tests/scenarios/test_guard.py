@@ -235,6 +235,7 @@ async def test_a_failed_probe_is_a_rejection_that_says_what_to_do_and_ends_when_
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_an_annotation_is_read_as_meant_or_else_holds_the_change_back(env):
     target = await env.add(guarded(env.samples.rayservice(workers=0), **{"probe": "healthz", "drain-timeout": "soon"}))
     old = rayservice.active(await env.get(target))

@@ -211,6 +211,7 @@ async def test_kubectl_drain_finishes_by_itself_and_no_guarded_job_loses_a_step(
     await eventually(lambda: env.none("PodDisruptionBudget"))
 
 
+@pytest.mark.exhaustive
 async def test_kubectl_drain_costs_a_guarded_service_no_request(env):
     first, second = await env.add_pool(2, 2)
     target = await add_split_service(env, first, second, moved_on_drain)

@@ -155,6 +155,7 @@ async def test_a_raycluster_that_kuberay_rejects_gets_its_spec_back_and_the_reje
 
 
 @pytest.mark.kuberay((1, 7))
+@pytest.mark.exhaustive
 async def test_nothing_waits_on_a_change_that_the_guard_has_rejected(env):
     target = await add_service(env)
     await change_behind_the_gate(env, target, "broken")

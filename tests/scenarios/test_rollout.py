@@ -261,6 +261,7 @@ async def test_suspending_a_service_lets_its_requests_finish(env):
 
 @pytest.mark.stops_operator
 @pytest.mark.parametrize("then", ["finish", "abort"])
+@pytest.mark.sampled("finish")
 async def test_a_restarted_kuberay_neither_opens_the_gate_nor_deletes_the_old_cluster(env, then):
     target, spec, old = await add_service(env, rayClusterDeletionDelaySeconds=1)
     async with env.load(target) as answers:
@@ -289,6 +290,7 @@ async def test_a_restarted_kuberay_neither_opens_the_gate_nor_deletes_the_old_cl
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_gate_that_is_shut_again_behind_kuberays_back_is_opened(env):
     target, _, _ = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), pause=True)
@@ -318,6 +320,7 @@ async def test_a_terminated_rollout_is_taken_back_by_a_worker(env):
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_after_an_abort_the_next_rollout_still_waits_for_requests(env):
     target, _, old = await add_service(env, rayClusterDeletionDelaySeconds=0)
     await env.reached(await env.start(Rollout, target, patch=version("v2"), bake=300), BAKING)

@@ -119,6 +119,7 @@ async def test_one_spare_worker_is_enough_and_no_stream_is_cut_or_replica_restar
     )
 
 
+@pytest.mark.exhaustive
 async def test_with_no_flags_a_full_cluster_goes_on_in_steps_and_pauses_before_any_traffic(env):
     target = await add_service(env, spare=1)
     async with env.load(target) as answers:
@@ -144,6 +145,7 @@ async def test_with_nothing_spare_it_names_the_flag_and_that_flag_loses_no_reque
     assert set(answers) == {"v1"}
 
 
+@pytest.mark.exhaustive
 async def test_a_model_that_fills_the_cluster_is_drained_stopped_and_started(env):
     target = await add_service(env, spare=0)
     plan = await env.cli("rollout", target, "--patch", version("v2"), "--max-unavailable", "100%", "--dry-run")
@@ -157,14 +159,9 @@ async def test_a_model_that_fills_the_cluster_is_drained_stopped_and_started(env
     assert (await stream, await env.request(target)) == ("v1", "v2")
 
 
-MORE_ABORTS = [
-    *((1, JUDGING, 1), (1, ADDING, 2), (1, "Bake", 1)),
-    *((0, REMOVING, 1), (0, ADDING, 2), (0, REMOVING, 2), (0, ADDING, 3)),
-]
 ABORTS = [
-    (1, REMOVING, 1),
-    (0, "Bake", 1),
-    *(pytest.param(*case, marks=pytest.mark.exhaustive) for case in MORE_ABORTS),
+    *((1, REMOVING, 1), (1, JUDGING, 1), (1, ADDING, 2), (1, "Bake", 1)),
+    *((0, REMOVING, 1), (0, ADDING, 2), (0, REMOVING, 2), (0, ADDING, 3), (0, "Bake", 1)),
 ]
 
 
@@ -184,6 +181,7 @@ async def test_an_abort_at_any_step_loses_no_request_and_ends_as_it_began(env, s
     await assert_as_it_began(env, target, before)
 
 
+@pytest.mark.exhaustive
 async def test_an_abort_before_kuberay_has_made_the_next_worker_keeps_the_only_one_that_serves(env):
     target = await add_service(env, spare=0)
     before = await shape(env, target)
@@ -225,6 +223,7 @@ def two_applications():
     return json.dumps({"applications": [apps[0], apps[1] | {"name": "other", "route_prefix": "/other"}]})
 
 
+@pytest.mark.exhaustive
 async def test_several_deployments_on_each_pod_move_together(env):
     target = await add_service(env, spare=1, config=two_applications())
     before = await shape(env, target)
@@ -266,6 +265,8 @@ async def half_way(env, target, **options):
     return handle
 
 
+@pytest.mark.local_only  # a real head starts so slowly that the rollout ends first
+@pytest.mark.exhaustive
 async def test_an_old_head_that_dies_gets_its_applications_back(env):
     target = await add_service(env, spare=0)
     handle = await half_way(env, target)
@@ -282,7 +283,23 @@ async def test_an_old_head_that_dies_gets_its_applications_back(env):
     assert await env.request(target) == "v2"
 
 
+@pytest.mark.real_only
+async def test_an_abort_after_the_old_head_has_died_ends_with_the_old_version_serving(env):
+    target = await add_service(env, spare=0)
+    before = await shape(env, target)
+    handle = await half_way(env, target)
+    head = ray.head(await env.all("Pod"), rayservice.active(await env.get(target)))
+    await env.kube.delete(query(head), uid(head), gracePeriodSeconds=1)
+    await handle.cancel()
+
+    with pytest.raises(Failed, match="cancelled"):
+        await handle.result()
+    await assert_as_it_began(env, target, before)
+    assert await env.request(target) == "v1"
+
+
 @pytest.mark.stops_operator
+@pytest.mark.exhaustive
 async def test_kuberay_restarting_and_the_gate_being_removed_promote_nothing_early(env):
     target = await add_service(env, spare=0)
     config, old = (await env.get(target))["spec"]["serveConfigV2"], rayservice.active(await env.get(target))
@@ -298,6 +315,7 @@ async def test_kuberay_restarting_and_the_gate_being_removed_promote_nothing_ear
     await env.assert_one_cluster(target, (await env.get(target))["spec"])
 
 
+@pytest.mark.exhaustive
 async def test_a_spec_that_someone_reverts_ends_as_it_began(env):
     target = await add_service(env, spare=0)
     before = await shape(env, target)
@@ -311,7 +329,8 @@ async def test_a_spec_that_someone_reverts_ends_as_it_began(env):
     await assert_as_it_began(env, target, before)
 
 
-@pytest.mark.parametrize("change", ["image", pytest.param("replicas", marks=pytest.mark.exhaustive)])
+@pytest.mark.parametrize("change", ["image", "replicas"])
+@pytest.mark.sampled("image")
 async def test_someone_elses_edit_stays_and_the_old_cluster_is_whole_again(env, change):
     target = await add_service(env, spare=0)
     old = rayservice.active(await env.get(target))
@@ -348,6 +367,7 @@ async def test_with_our_worker_gone_both_versions_serve_on_until_release_goes_ba
     await assert_as_it_began(env, target, before)
 
 
+@pytest.mark.exhaustive
 async def test_when_a_tenant_takes_the_freed_gpu_status_names_the_pod_and_it_goes_on_later(env):
     target = await add_service(env, spare=1)
     async with env.load(target) as answers:

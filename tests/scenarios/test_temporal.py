@@ -98,6 +98,7 @@ async def test_waiting_for_a_person_or_the_lock_is_timers_and_the_status_query_s
 
 
 @pytest.mark.own_worker
+@pytest.mark.exhaustive
 async def test_a_bake_does_not_count_the_time_in_which_no_worker_ran(env):
     target, _, _ = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), bake=6)
@@ -112,6 +113,7 @@ async def test_a_bake_does_not_count_the_time_in_which_no_worker_ran(env):
     assert (await events(handle)).count("timer_started_event_attributes") >= timers + 3
 
 
+@pytest.mark.exhaustive
 async def test_a_rollout_whose_lease_is_deleted_can_still_go_back(env):
     target, spec, old = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), bake=300)
