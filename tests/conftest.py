@@ -28,12 +28,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def _version(text):
+    return tuple(map(int, text.split(".")))
+
+
 def pytest_addoption(parser):
     parser.addoption("--kubeconfig", help="run on this cluster")
     parser.addoption("--image", default=Samples.image, help="a Ray image that it can run")
     parser.addoption("--other-image", default="rayproject/ray:2.61.0-py311", help="another one")
     parser.addoption("--no-token-auth", action="store_true", help="for KubeRay before 1.5.1, or Ray before 2.52")
-    parser.addoption("--kuberay", default="1.7", help="the cluster's version of it")
+    parser.addoption("--kuberay", default="1.7", type=_version, help="the cluster's version of it")
     parser.addoption("--stop-kuberay", metavar="COMMAND", help="ends its operator, and waits until it has gone")
     parser.addoption("--start-kuberay", metavar="COMMAND", help="starts it again, and waits until it runs")
     parser.addoption("--firewall", metavar="PROGRAM", help="given ADDRESS PORT, blocks only that port; ADDRESS: none")
@@ -84,12 +88,11 @@ def pytest_collection_modifyitems(config, items):
     left_out |= set() if config.option.record_histories else {"recording"}
     left_out |= set() if config.option.all_faults else {"exhaustive"}
     left_out |= set() if config.has_private_network else {"private_network"}
-    kuberay = tuple(map(int, config.option.kuberay.split(".")))
 
     def applies(mark, item):
         if mark.name == "sampled":
             return config.option.all_faults or item.callspec.id in mark.args
-        return mark.args[0] <= kuberay if mark.name == "kuberay" else mark.name not in left_out
+        return mark.args[0] <= config.option.kuberay if mark.name == "kuberay" else mark.name not in left_out
 
     dropped = [item for item in items if not all(applies(mark, item) for mark in item.iter_markers())]
     config.hook.pytest_deselected(items=dropped)
