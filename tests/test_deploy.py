@@ -55,6 +55,21 @@ async def test_the_chart_grants_in_the_listed_namespaces_just_what_the_tests_wor
     assert [granted(role) for role in everywhere] == [permissions.NAMESPACED | permissions.CLUSTER_WIDE] * 2
 
 
+@pytest.mark.parametrize(
+    ("setting", "limit"),
+    [
+        ("allNamespaces=true", "512Mi"),
+        ("namespaces={" + ",".join(f"team-{index}" for index in range(200)) + "}", "1712Mi"),
+        ("resources.limits.memory=2Gi", "2Gi"),
+    ],
+    ids=["all", "200", "set"],
+)
+async def test_the_workers_memory_limit_grows_with_their_namespaces_unless_it_is_set(setting, limit):
+    (workers,) = (obj for obj in await render(setting) if obj["kind"] == "Deployment")
+    resources = workers["spec"]["template"]["spec"]["containers"][0]["resources"]
+    assert resources == {"requests": {"cpu": "100m", "memory": "256Mi"}, "limits": {"memory": limit}}
+
+
 async def test_kubernetes_accepts_the_chart_under_the_restricted_pod_security_standard(env):
     await env.patch(
         {"kind": "Namespace", "metadata": {"name": env.ns}},

@@ -32,9 +32,9 @@ releaseSchedule: "* * * * *"
 # A PodMonitor and the alert rules, for the Prometheus operator.
 monitoring: false
 
+# Unless you set limits.memory, it is 512Mi, and 6Mi more for the watches of each of `namespaces`.
 resources:
   requests: {cpu: 100m, memory: 256Mi}
-  limits: {memory: 512Mi}
 nodeSelector: {}
 tolerations: []
 priorityClassName: ""

@@ -31,7 +31,8 @@ containers:
       - {name: CHANGEOVER_GUARD_CAP, value: {{ quote $values.guardCap }}}
       - {name: CHANGEOVER_DRAIN_CAP, value: {{ quote $values.drainCap }}}
       - {name: CHANGEOVER_TASK_QUEUE, value: {{ quote $values.temporal.taskQueue }}}
-    resources: {{ toJson $values.resources }}
+    {{- $memory := printf "%dMi" (add 512 (mul 6 (len ($values.namespaces | default list)))) }}
+    resources: {{ merge (deepCopy ($values.resources | default dict)) (dict "limits" (dict "memory" $memory)) | toJson }}
     securityContext:
       allowPrivilegeEscalation: false
       readOnlyRootFilesystem: true
