@@ -27,6 +27,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+LONGEST = ("test_docs.py", "test_first_release.py")
+
 
 def _version(text):
     return tuple(map(int, text.split(".")))
@@ -96,7 +98,8 @@ def pytest_collection_modifyitems(config, items):
 
     dropped = [item for item in items if not all(applies(mark, item) for mark in item.iter_markers())]
     config.hook.pytest_deselected(items=dropped)
-    items[:] = [item for item in items if item not in dropped]
+    kept = [item for item in items if item not in dropped]
+    items[:] = sorted(kept, key=lambda item: item.path.name not in LONGEST)  # so that none runs alone at the end
 
 
 @pytest.fixture(scope="session")

@@ -74,14 +74,14 @@ async def run(*command, env=(), stdin=None):
 
 async def eventually(condition, timeout=240):
     """The condition's value, once it is true."""
-    deadline, pause = time.monotonic() + timeout, 0.05
+    deadline, pause = time.monotonic() + timeout, 0.06
     while True:
         with suppress(ApiError):
             value = condition()
             if value := await value if inspect.isawaitable(value) else value:
                 return value
         assert time.monotonic() < deadline, f"never true: {inspect.getsource(condition).strip()}"
-        await asyncio.sleep(pause := min(pause * 1.3, 0.5))
+        await asyncio.sleep(pause := min(pause * 1.6, 0.5))
 
 
 @dataclass

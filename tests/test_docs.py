@@ -32,7 +32,8 @@ def commands(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page)) and page != TUTORIAL], ids=str)
 async def test_a_pages_commands_succeed_in_order(env, page):
     for kind in ("rayjob", "rayservice", "trainjob"):
-        await env.add_kind(kind)
+        if kind in "\n".join(commands(page)).lower():
+            await env.add_kind(kind)
     variables = env.variables | {"PATH": f"{BIN}:{env.variables['PATH']}", "CHANGEOVER_UI_URL": "http://127.0.0.1:8233"}
     for command in commands(page):
         here = command.replace("--task-queue changeover", f"--task-queue {env.ns}").replace('"default', f'"{env.ns}')
