@@ -33,11 +33,13 @@ async def history(kube: Kube, running: list[Obj], saving: Saving) -> Work:
     assert saving.log
     reads = (logged_saves(kube, pod, containers.trainer(pod)["name"], saving.log) for pod in followed(running))
     try:
-        times = [at.timestamp() for found in await asyncio.gather(*reads) for at in found]
+        by_pod = await asyncio.gather(*reads)
     except ApiError as error:
         if error.transient:
             raise
         raise Refused(f"--checkpoint-log needs its pods' logs: {error}") from None
+    # Ranks may tell of one checkpoint seconds apart, so the rhythm is one pod's: that which told of one last.
+    times = [at.timestamp() for at in max(by_pod, key=lambda saves: saves[-1:], default=[])]
     last = max(0, kube.now().timestamp() - max(times)) if times else None
     loss = (
         last if last is not None else max((age(pod["status"]["startTime"], kube.now()) for pod in running), default=0)

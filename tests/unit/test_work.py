@@ -1,9 +1,12 @@
 """What a plan says of a job's work, and how its end is judged."""
 
+from datetime import UTC, datetime, timedelta
+
 import pytest
 
 from changeover import Refused, Suspend
 from changeover.api.results import Result, Saved, Stopped
+from changeover.kube import pod_logs
 from changeover.plans import containers, endings
 from changeover.plans.suspend import with_annotations
 from changeover.plans.work import Storage, Work, cannot_come_in, describe, warnings, why_unresumable
@@ -182,3 +185,21 @@ def test_a_bad_annotation_is_refused_by_name(given, why):
 def test_an_errors_line_keeps_no_credentials_from_a_url():
     line = "OSError: PUT https://me:hunter2@example.com/ckpt?X-Amz-Signature=abc failed"
     assert redact(line) == "OSError: PUT https://***@example.com/ckpt?*** failed"
+
+
+async def test_ranks_that_tell_of_a_checkpoint_seconds_apart_do_not_shorten_its_rhythm():
+    began = datetime(2027, 1, 1, tzinfo=UTC)
+    logged = {"prompt": [600, 1200], "late": [605, 1205], "quiet": []}
+
+    class Logs:
+        def now(self):
+            return began + timedelta(seconds=1210)
+
+        async def log(self, pod, **_):
+            for seconds in logged[pod["metadata"]["name"]]:
+                yield began + timedelta(seconds=seconds), "checkpoint saved"
+
+    running = [{"metadata": {"name": name}, "spec": {"containers": [{"name": "node"}]}} for name in logged]
+    work = await pod_logs.history(Logs(), running, Saving(log="saved"))
+
+    assert (work.age, work.period) == (5, 600)
