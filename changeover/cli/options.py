@@ -53,15 +53,16 @@ OUTPUT = click.Option(["-o", "--output"], type=click.Choice(["text", "json"], Fa
 
 
 class _FieldFlag(click.Option):
-    """Its help is the field's docstring, which is read only when help is asked for."""
+    """Its help is the field's docstring, which is read only when help or a completion is asked for."""
 
     def __init__(self, names: list[str], model: type[BaseModel], shown_default: str, **settings: Any) -> None:
         super().__init__(names, **settings)
         self._model, self._field, self._shown_default = model, names[-1], shown_default
+        del self.help  # click's own, which would hide the property
 
-    def get_help_record(self, ctx: click.Context) -> tuple[str, str] | None:
-        self.help = describe(self._model, self._field) + self._shown_default
-        return super().get_help_record(ctx)
+    @functools.cached_property
+    def help(self) -> str:  # type: ignore[override]
+        return describe(self._model, self._field) + self._shown_default
 
 
 def flags(*models: type[BaseModel], without: Iterable[str] = ()) -> list[click.Parameter]:
