@@ -75,11 +75,10 @@ def _type(hint: Any, models: list[type[BaseModel]]) -> str:
 def _results() -> Iterator[str]:
     models: list[type[BaseModel]] = [Result, FleetResult, Listed]
     for model in models:  # which grows
-        texts = docstrings(model)
         yield f"### {model.__name__}"
         yield inspect.cleandoc(model.__doc__ or "")
         fields = model.model_fields.items()
-        rows = [(f"`{name}`", _type(field.annotation, models), texts.get(name, "")) for name, field in fields]
+        rows = [(f"`{name}`", _type(field.annotation, models), describe(model, name)) for name, field in fields]
         yield _table(("Field", "Type", ""), rows)
 
 

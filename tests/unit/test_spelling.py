@@ -5,6 +5,7 @@ import pytest
 from changeover import Refused
 from changeover.objects import dig
 from changeover.plans import serve
+from changeover.plans.checks import notes_on_git
 from changeover.plans.spelling import quantity, same, spelled_like
 from tests.unit.test_plans import HEAD, SPEC, WORKERS, changed, plan, service
 
@@ -108,6 +109,13 @@ def test_git_stands_in_the_way_only_of_fields_that_change():
     assert plan(s, spelled_like(SPEC, respelled)).roll.effect == "in place"
     with pytest.raises(Refused, match="owns /spec/rayClusterConfig"):
         plan(s, spelled_like(SPEC, changed(SPEC, *CONTAINER, "args", ["a"])))
+
+
+@pytest.mark.parametrize(("kind", "noted"), [("RayJob", True), ("RayCluster", False)])
+def test_a_false_suspend_in_git_is_noted_only_where_the_operator_erases_it(kind, noted):
+    owned = {"manager": "argocd-controller", "fieldsV1": {"f:spec": {"f:rayVersion": {}}}}
+    target = {"kind": kind, "metadata": {"name": "a", "managedFields": [owned]}, "spec": {}}
+    assert bool(notes_on_git(target, {"suspend": True})) == noted
 
 
 def test_a_withheld_serve_config_is_given_back_to_the_letter():
