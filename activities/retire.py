@@ -124,9 +124,10 @@ async def keep_old_spec(ctx: Context, order: KeepOldSpec) -> None:
 
 
 @activity("Go back")
-async def go_back(ctx: Context, order: GoBack) -> None:
+async def go_back(ctx: Context, _: GoBack) -> None:
     """If the new cluster has had traffic, it gets the care that the old one would have."""
-    back = ctx.lock.owe(order)
+    if not (back := ctx.lock.holder.owed(GoBack)):
+        return  # an earlier attempt ended it, and lost only the reply to its last save
     if back.stage == "revert":
         await revert.revert(ctx, back)
         back.stage = "move traffic"

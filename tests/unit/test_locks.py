@@ -5,11 +5,16 @@ from email.utils import format_datetime
 
 import pytest
 
+from changeover.activities.retire import go_back
+from changeover.api.requests import Checks
+from changeover.execution.context import Context
 from changeover.kube.clock import ServerClock
 from changeover.lock import queue
-from changeover.lock.cleanups import GoBack
-from changeover.lock.record import EXPIRY, Claim, LockRecord
+from changeover.lock.cleanups import DeletePods, GoBack
+from changeover.lock.held import Lock
+from changeover.lock.record import EXPIRY, Claim, LockRecord, Operation
 from changeover.objects import now
+from changeover.records import ObjectRef, Roll, Stop
 from changeover.serving.revert import is_ours_to_delete
 from changeover.workflows.steps import check_interval
 
@@ -67,3 +72,15 @@ def test_the_cluster_that_a_revert_causes_is_ours_to_delete_though_our_clock_is_
     back = GoBack(roll=roll, reverted_at="2027-01-01T00:01:01.5Z")
     assert is_ours_to_delete(back, made("2027-01-01T00:01:00Z"))
     assert not is_ours_to_delete(back, made("2027-01-01T00:00:30Z"))
+
+
+async def test_going_back_does_not_begin_again_once_only_the_deletion_is_owed():
+    claim = Claim(id="a", workflow_id="a", run_id="a", started=NOW)
+    op = Operation(claim=claim, action="rollout", target="rayservice/echo", namespace="default")
+    lock, deletion = Lock(None, op), DeletePods(stop=Stop())
+    lock.holder.cleanups = [deletion]
+    roll = Roll(effect="new cluster", old=ObjectRef(kind="RayCluster", name="old", uid="1"), checks=Checks())
+
+    await go_back.function(Context(None, op, lock, print), GoBack(roll=roll))
+
+    assert lock.holder.cleanups == [deletion]
