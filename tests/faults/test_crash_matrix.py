@@ -38,6 +38,8 @@ async def run(servers, path, *faults):
         try:
             async with asyncio.timeout(240):
                 state = await walk(env, path, arm)
+        except TimeoutError:
+            raise AssertionError(f"it never ended: {(await env.cli('doctor')).out}") from None
         finally:
             reviving.cancel()
         writes = env.writes()[skipped:]
@@ -74,4 +76,5 @@ async def test_a_crash_around_any_write_ends_as_a_clean_run_does(servers, path, 
     assert clean["outcome"] == (
         "failed" if "fails" in path or "rejects" in path else "cancelled" if "abort" in path else "done"
     )
-    assert [(fault, result) for fault, result in zip(chosen, results, strict=True) if result] == []
+    wrong = [f"{fault}: {result!r}" for fault, result in zip(chosen, results, strict=True) if result]
+    assert not wrong, "\n".join(wrong)
