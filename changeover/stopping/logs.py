@@ -39,7 +39,7 @@ async def save_driver_logs(ctx: Context, stop: Stop, saved: list[Saved], cluster
                 wanted = sorted(filter(None, reversed(jobs)), key=lambda job: job not in lost)[:MOST_LOGS]
                 await keep(ctx, {job: await cluster.tail(job, LINES) for job in wanted})
     except (ApiError, TimeoutError, Gone) as error:
-        ctx.note(f"the driver's log could not be kept: {error or 'Ray did not answer in time'}")
+        ctx.note(f"the driver's log could not be kept: {str(error) or 'Ray did not answer in time'}")
 
 
 async def without_secrets(ctx: Context, line: str, pod: Obj, *sources: Obj) -> str:
