@@ -145,7 +145,8 @@ async def _evacuate(env):
 
 async def _abort_evacuation(env):
     first, second = await env.add_pool(2, 2)
-    slow = env.samples.gpu_service(workers=1, LOAD_SECONDS="4")
+    # The cancel must beat the commit point, and Temporal waits 10 s for a workflow task that a killed worker took.
+    slow = env.samples.gpu_service(workers=1, LOAD_SECONDS="15")
     target = await nodes.add_split_service(env, first, second, lambda _: slow)
 
     async def act():
