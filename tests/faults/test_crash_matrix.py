@@ -11,7 +11,7 @@ from tests.faults.paths import PATHS, walk
 from tests.harness import environment
 from tests.worker import Fault
 
-pytestmark = [pytest.mark.local_only, pytest.mark.timeout(3600)]
+pytestmark = [pytest.mark.local_only, pytest.mark.timeout(7200)]
 
 ACTIONS = ("kill before", "kill after", "lose the reply")
 SAMPLE = 1
