@@ -18,15 +18,13 @@ from changeover.api.errors import Refused
 from changeover.kinds import RESOURCES
 from changeover.kube import kubeconfig
 from changeover.kube.clock import ServerClock
+from changeover.kube.keepalive import keepalive_socket
 from changeover.kube.login import log_in
 from changeover.objects import Obj, Patch, Query, deleting, dig, query, ref, uid
 from changeover.redaction import redact
 
 TIMEOUT = 15.0
 WATCH_SECONDS = 30
-SILENT_SECONDS = 75
-"""A watch that has had no event for this long is taken for dead, which at worst costs a list. The API server sends a
-bookmark every minute, unless its cache of that kind has not moved."""
 PAGE = 2000
 LOGIN_SECONDS = 600
 LOGIN_RETRY_SECONDS = 10
@@ -55,7 +53,6 @@ class Call(NamedTuple):
     params: dict[str, str] | None = None
     headers: dict[str, str] | None = None
     timeout: float = TIMEOUT
-    longest_silence: float | None = None
 
 
 class Reply(NamedTuple):
@@ -86,7 +83,7 @@ class Kube:
     async def __aenter__(self) -> Self:
         self._login = await log_in(self.cluster)
         self._logged_in = time.monotonic()
-        connector = aiohttp.TCPConnector(limit=0)
+        connector = aiohttp.TCPConnector(limit=0, socket_factory=keepalive_socket)
         self._session = aiohttp.ClientSession(
             connector=connector, read_bufsize=4 << 20, cookie_jar=aiohttp.DummyCookieJar()
         )
@@ -155,7 +152,7 @@ class Kube:
             return
         params = {"watch": "1", "allowWatchBookmarks": "1", "resourceVersion": version, "timeoutSeconds": str(seconds)}
         path = await self.path(where._replace(name=""))
-        call = Call("GET", path, params=params | _selector(where), timeout=seconds + 5, longest_silence=SILENT_SECONDS)
+        call = Call("GET", path, params=params | _selector(where), timeout=seconds + 5)
         async with self._open(call) as response:
             if response.status != 200:
                 raise ApiError(response.status, f"cannot watch {where.kind}s: HTTP {response.status}")
@@ -369,7 +366,7 @@ class Kube:
             server_hostname=login.server_name,
             proxy=login.proxy,
             allow_redirects=False,
-            timeout=aiohttp.ClientTimeout(total=call.timeout, sock_read=call.longest_silence),
+            timeout=aiohttp.ClientTimeout(total=call.timeout),
         )
 
 

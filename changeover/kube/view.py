@@ -26,7 +26,7 @@ class View:
     costs no watch."""
 
     def __init__(self, kube: Kube, watch_seconds: int = WATCH_SECONDS) -> None:
-        """After `watch_seconds` each query is listed afresh. So is one whose watch has gone silent."""
+        """After `watch_seconds` each query is listed afresh. So is one whose connection has died."""
         self._kube, self._watch_seconds = kube, watch_seconds
         self._mirrors: dict[Query, _Mirror] = {}
         self._changed = asyncio.Event()

@@ -4,6 +4,7 @@ import os
 import random
 import re
 import signal
+import socket
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -88,11 +89,14 @@ async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch,
         assert await waiting is None
 
 
-async def test_a_long_watch_that_has_not_even_a_bookmark_is_given_up(env, monkeypatch):
-    monkeypatch.setattr(kube_module, "SILENT_SECONDS", 0.5)
-    _, version = await env.kube.listing(where := Query("ConfigMap", env.ns))
-    with pytest.raises(kube_module.ApiError, match="no answer"):
-        assert [event async for event in env.kube.watch(where, version, seconds=50)] == []
+async def test_the_kernel_ends_a_watch_within_a_minute_of_its_connection_dying(env):
+    call = Call("GET", await env.kube.path(Query("ConfigMap", env.ns)), params={"watch": "1"})
+    async with env.kube._open(call) as response:
+        sock = response.connection.transport.get_extra_info("socket")
+        options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+        idle, interval, probes = (sock.getsockopt(socket.IPPROTO_TCP, option) for option in options)
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert idle + interval * probes <= 60
 
 
 async def test_a_list_of_several_pages_is_whole(env, monkeypatch):
