@@ -59,7 +59,7 @@ async def await_running(ctx: Context, before: Unsuspended) -> Run:
 async def _settled(ctx: Context, view: View, s: Snapshot, before: Unsuspended, *, quota_is_late: bool) -> Run | None:
     state = _checked_state(ctx, s, before)
     if state == "finished" or (state == "running" and kueue.admitted(s)):
-        return _running(ctx, s, before)
+        return _running(ctx, await ctx.look(), before)  # afresh, since the watch of its pods may lag behind its own
     if paused(s) and not kueue.between(s):
         raise Failed("someone suspended it again before it ran")
     if not kueue.admitted(s):
