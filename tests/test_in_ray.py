@@ -4,6 +4,7 @@ import asyncio
 import http.client
 import os
 import re
+import socket
 import uuid
 from contextlib import asynccontextmanager, suppress
 from pathlib import Path
@@ -412,11 +413,21 @@ async def assert_counted(agent, port):
     assert (counts["errors"], counts["rejected"], sum(counts["latencies"].values())) == (2, 0, 3)
 
 
-async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster):
-    (port,) = programs.free_ports(1)
-    await cluster.deploy(
-        {"http_options": {"host": "127.0.0.1", "port": port}, "applications": [{"import_path": "echo:app"}]}
-    )
+@pytest.fixture
+def port():
+    """Bound but not listening, so that only a program that asks for this very port can get it."""
+    with socket.socket() as reserved:
+        reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reserved.bind(("127.0.0.1", 0))
+        yield reserved.getsockname()[1]
+
+
+async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(cluster, port):
+    async def deployed():
+        """Serve's first start can time out on busy cores. KubeRay, too, sends its configuration until it is taken."""
+        options = {"host": "127.0.0.1", "port": port}
+        await cluster.deploy({"http_options": options, "applications": [{"import_path": "echo:app"}]})
+        return True
 
     def get(connection, path="/"):
         connection.request("GET", path)
@@ -433,6 +444,7 @@ async def test_the_drain_moves_clients_waits_for_a_stream_and_can_be_taken_back(
     async def open_connections(number):
         return (await agent.report()).get("open") == number
 
+    await eventually(deployed)
     await eventually(running)
     await eventually(connect)
     agent = Agent(cluster, uuid.uuid4().hex, "Drain", ports=[port])
