@@ -16,8 +16,6 @@ from changeover.kube.client import Call
 from changeover.objects import label
 from tests.harness import eventually, run
 
-MERGE_PATCH = {"Content-Type": "application/merge-patch+json"}
-
 
 class Repository:
     """A Helm chart. Its one template is a plain manifest, so the other tools can apply that folder as it is."""
@@ -79,9 +77,6 @@ class Tool:
         await self.env.kube.write(Call("POST", path, body))
         self.made.append(f"{path}/{self.env.ns}")
 
-    async def _patch(self, path, body):
-        await self.env.kube.write(Call("PATCH", path, body, headers=MERGE_PATCH))
-
     async def push(self, obj):
         """Returns once the tool has applied the commit, which it marks with a label."""
         mark = str(time.time_ns())
@@ -103,7 +98,7 @@ class Tool:
     async def add_documented_rule(self):
         blocks = re.findall(r"^```yaml\n(.*?)^```", Path("docs/gitops.md").read_text(), re.DOTALL | re.MULTILINE)
         (rule,) = (block for block in map(yaml.safe_load, blocks) if block.get("kind") == self.kind)
-        await self._patch(self.made[-1], {"spec": rule["spec"]})
+        await self.env.patch_path(self.made[-1], {"spec": rule["spec"]})
 
     async def remove(self):
         for path in reversed(self.made):
@@ -128,7 +123,9 @@ class ArgoCd(Tool):
 
     async def notify(self):
         """As a Git host's webhook does."""
-        await self._patch(self.made[-1], {"metadata": {"annotations": {"argocd.argoproj.io/refresh": "normal"}}})
+        await self.env.patch_path(
+            self.made[-1], {"metadata": {"annotations": {"argocd.argoproj.io/refresh": "normal"}}}
+        )
 
 
 class Flux(Tool):
@@ -140,7 +137,7 @@ class Flux(Tool):
     async def notify(self):
         """As a Git host's webhook does."""
         annotations = {"reconcile.fluxcd.io/requestedAt": str(time.time_ns())}
-        await self._patch(self.made[0], {"metadata": {"annotations": annotations}})
+        await self.env.patch_path(self.made[0], {"metadata": {"annotations": annotations}})
 
 
 class FluxKustomization(Flux):

@@ -215,10 +215,10 @@ class Env:
     async def patch(self, obj, body, manager="kubectl-edit", status=False):
         """As someone else would."""
         where = target_query(obj, self.ns) if isinstance(obj, str) else query(obj)
-        path, headers = (
-            await self.kube.path(where) + "/status" * status,
-            {"Content-Type": "application/merge-patch+json"},
-        )
+        return await self.patch_path(await self.kube.path(where) + "/status" * status, body, manager)
+
+    async def patch_path(self, path, body, manager="kubectl-edit"):
+        headers = {"Content-Type": "application/merge-patch+json"}
         return (await self.kube.write(Call("PATCH", path, body, {"fieldManager": manager}, headers))).json()
 
     async def delete(self, target):

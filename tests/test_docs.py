@@ -31,11 +31,12 @@ def commands(page):
 
 @pytest.mark.parametrize("page", [page for page in PAGES if any(commands(page)) and page != TUTORIAL], ids=str)
 async def test_a_pages_commands_succeed_in_order(env, page):
+    shown = list(commands(page))
     for kind in ("rayjob", "rayservice", "trainjob"):
-        if kind in "\n".join(commands(page)).lower():
+        if any(kind in command.lower() for command in shown):
             await env.add_kind(kind)
     variables = env.variables | {"PATH": f"{BIN}:{env.variables['PATH']}", "CHANGEOVER_UI_URL": "http://127.0.0.1:8233"}
-    for command in commands(page):
+    for command in shown:
         here = command.replace("--task-queue changeover", f"--task-queue {env.ns}").replace('"default', f'"{env.ns}')
         if "changeover promote" in command:  # as a person would, it waits until there is something to promote
             await eventually(lambda: env.all("Lease", "changeover.io/turn=busy"))

@@ -104,6 +104,8 @@ async def test_help_imports_nothing_heavy_and_completion_knows_the_flags():
         name in imports for name in ("temporalio", "pydantic", "kubernetes", "aiohttp")
     )
     assert "_CHANGEOVER_COMPLETE" in (await run(BIN / "changeover", "completion", "bash")).out
-    typed = {"_CHANGEOVER_COMPLETE": "zsh_complete", "COMP_WORDS": "changeover suspend --no-c", "COMP_CWORD": "2"}
+    typed = {"_CHANGEOVER_COMPLETE": "bash_complete", "COMP_WORDS": "changeover suspend --no-c", "COMP_CWORD": "2"}
+    assert "--no-checkpoint" in (await run(BIN / "changeover", env=typed)).out
+    typed["_CHANGEOVER_COMPLETE"] = "zsh_complete"
     _, flag, description = (await run(BIN / "changeover", env=typed)).out.splitlines()[:3]
     assert flag == "--no-checkpoint" and "notice and time" in description

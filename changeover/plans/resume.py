@@ -61,8 +61,7 @@ def start_patch(s: Snapshot) -> Patch | None:
 
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
     kind = kind_of(request.target)
-    change = image_patch(s.target, request.image) if request.image else None
-    if request.image and not change:
+    if request.image and not image_patch(s.target, request.image):
         return Plan(idle="it already has this image")
     if request.revive and isinstance(kind, Revivable) and kind.state(s) == "failed":
         return _restart_failed(s, request)
@@ -73,8 +72,7 @@ def plan_restart(s: Snapshot, request: Restart) -> Plan:
     start.unseen = stop.unseen
     assert start.start
     start.start.after_stop = bool(stop.stop)
-    if request.image and change:
-        check_git(s.target, change["spec"])
+    if request.image:
         _add_image(s, start, request.image)
     return start
 
@@ -86,7 +84,9 @@ def image_patch(cluster: Obj, image: str) -> Obj | None:
 
 
 def _add_image(s: Snapshot, plan: Plan, image: str) -> None:
-    assert plan.start
+    patch = image_patch(s.target, image)
+    assert plan.start and patch
+    check_git(s.target, patch["spec"])
     plan.start.image = image
     plan.start.old_image = ray.container(s.target["spec"]["headGroupSpec"]["template"])["image"]
     plan.steps.insert(-1, f"change its image from {plan.start.old_image} to {image}, and resume it")
