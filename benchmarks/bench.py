@@ -130,8 +130,16 @@ class Bench:
     async def remove(self, *targets: str) -> None:
         for target in targets:
             await self.client.run(Suspend(target=target, namespace=self.namespace, checkpoint=False))
-            obj = await find(self.kube, target, self.namespace)
-            await self.kube.delete(query(obj), uid(obj))
+            await self.delete(await find(self.kube, target, self.namespace))
+
+    async def delete(self, obj: Obj) -> None:
+        """Returns once its name is free. KubeRay's finalizer keeps a RayService for a moment."""
+
+        async def check(view: View) -> str | None:
+            return f"{ref(obj)} is still there" if await view.list(query(obj)) else None
+
+        await self.kube.delete(query(obj), uid(obj))
+        await self.wait(check)
 
 
 @asynccontextmanager

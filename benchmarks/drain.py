@@ -78,7 +78,7 @@ class Drains:
         if kind_of(target).state(s) == "running":
             await self.bench.remove(target)
             return
-        await self.bench.kube.delete(query(s.target), uid(s.target))
+        await self.bench.delete(s.target)
         await self.bench.gone()
 
     async def job(self, obj: Obj, way: str, case: str) -> None:
