@@ -74,7 +74,11 @@ def _ports(sockets: list[socket.socket]) -> list[int]:
 
 
 def free_ports(count: int) -> list[int]:
+    """Each is left in TIME_WAIT, so for a minute only a program that names it, with SO_REUSEADDR, can take it."""
     with _listening(count) as sockets:
+        for listener in sockets:
+            with socket.create_connection(listener.getsockname()):
+                listener.accept()[0].close()
         return _ports(sockets)
 
 
