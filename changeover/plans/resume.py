@@ -61,7 +61,8 @@ def start_patch(s: Snapshot) -> Patch | None:
 
 def plan_restart(s: Snapshot, request: Restart) -> Plan:
     kind = kind_of(request.target)
-    if request.image and not image_patch(s.target, request.image):
+    patch = image_patch(s.target, request.image) if request.image else None
+    if request.image and not patch:
         return Plan(idle="it already has this image")
     if request.revive and isinstance(kind, Revivable) and kind.state(s) == "failed":
         return _restart_failed(s, request)
@@ -72,7 +73,8 @@ def plan_restart(s: Snapshot, request: Restart) -> Plan:
     start.unseen = stop.unseen
     assert start.start
     start.start.after_stop = bool(stop.stop)
-    if request.image:
+    if request.image and patch:
+        check_git(s.target, patch["spec"])
         _add_image(s, start, request.image)
     return start
 
@@ -84,9 +86,7 @@ def image_patch(cluster: Obj, image: str) -> Obj | None:
 
 
 def _add_image(s: Snapshot, plan: Plan, image: str) -> None:
-    patch = image_patch(s.target, image)
-    assert plan.start and patch
-    check_git(s.target, patch["spec"])
+    assert plan.start
     plan.start.image = image
     plan.start.old_image = ray.container(s.target["spec"]["headGroupSpec"]["template"])["image"]
     plan.steps.insert(-1, f"change its image from {plan.start.old_image} to {image}, and resume it")
