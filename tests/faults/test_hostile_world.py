@@ -1,10 +1,12 @@
 import asyncio
+import ctypes
 import json
 import os
 import random
 import re
 import signal
 import socket
+import struct
 import tempfile
 from contextlib import AsyncExitStack
 from pathlib import Path
@@ -16,6 +18,7 @@ from temporalio.client import Client
 from changeover import Failed, Refused, Resume, Rollout, Suspend
 from changeover.embedded import programs
 from changeover.kube import client as kube_module
+from changeover.kube import keepalive
 from changeover.kube.client import ApiError, Call, Reply
 from changeover.kube.view import View
 from changeover.local.stack import ControlPlane
@@ -89,14 +92,34 @@ async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch,
         assert await waiting is None
 
 
-async def test_the_kernel_ends_a_watch_within_a_minute_of_its_connection_dying(env):
-    call = Call("GET", await env.kube.path(Query("ConfigMap", env.ns)), params={"watch": "1"})
-    async with env.kube._open(call) as response:
-        sock = response.connection.transport.get_extra_info("socket")
-        options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
-        idle, interval, probes = (sock.getsockopt(socket.IPPROTO_TCP, option) for option in options)
-        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
-        assert idle + interval * probes <= 60
+def drop_incoming_packets(sock):
+    """As a dead network would, with a socket filter, which needs no root."""
+    so_attach_filter, bpf_return = 26, 6
+    accept_no_bytes = ctypes.create_string_buffer(struct.pack("HBBI", bpf_return, 0, 0, 0))
+    sock.setsockopt(socket.SOL_SOCKET, so_attach_filter, struct.pack("HP", 1, ctypes.addressof(accept_no_bytes)))
+
+
+async def test_a_long_watch_ends_when_its_connection_dies(env, monkeypatch):
+    sockets = []
+
+    def recorded(address):
+        sockets.append(keepalive.keepalive_socket(address))
+        return sockets[-1]
+
+    monkeypatch.setattr(keepalive, "IDLE_SECONDS", 1)
+    monkeypatch.setattr(keepalive, "PROBE_SECONDS", 1)
+    monkeypatch.setattr(kube_module, "keepalive_socket", recorded)
+    async with kube_module.Kube(env.kube.cluster) as kube, asyncio.timeout(120):
+        _, version = await kube.listing(where := Query("ConfigMap", env.ns))
+        await env.kube.create({"kind": "ConfigMap", "metadata": {"name": "first", "namespace": env.ns}})
+        events = kube.watch(where, version, seconds=3600)
+        await anext(events)
+
+        drop_incoming_packets(sockets[-1])
+
+        with pytest.raises(ApiError) as raised:
+            await anext(events)
+    assert raised.value.transient
 
 
 async def test_a_list_of_several_pages_is_whole(env, monkeypatch):
