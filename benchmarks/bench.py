@@ -93,8 +93,13 @@ class Bench:
         return await self.until(target, lambda s: kind_of(target).state(s) == "running")
 
     async def gone(self, labels: str = "") -> float:
+        """When no pod with these labels is left."""
+        return await self._none_left(Query("Pod", self.namespace, labels=labels))
+
+    async def _none_left(self, where: Query) -> float:
         async def check(view: View) -> str | None:
-            return "pods are left" if await view.list(Query("Pod", self.namespace, labels=labels)) else None
+            left = await view.list(where)
+            return f"{ref(left[0])} is still there" if left else None
 
         return await self.wait(check)
 
@@ -134,12 +139,8 @@ class Bench:
 
     async def delete(self, obj: Obj) -> None:
         """Returns once its name is free. KubeRay's finalizer keeps a RayService for a moment."""
-
-        async def check(view: View) -> str | None:
-            return f"{ref(obj)} is still there" if await view.list(query(obj)) else None
-
         await self.kube.delete(query(obj), uid(obj))
-        await self.wait(check)
+        await self._none_left(query(obj))
 
 
 @asynccontextmanager

@@ -4,10 +4,8 @@ Each tool heals drift by itself. Its rule for ignoring fields is read from the m
 """
 
 import os
-import re
 import time
 from contextlib import asynccontextmanager
-from pathlib import Path
 
 import yaml
 from aiohttp import web
@@ -15,6 +13,7 @@ from aiohttp import web
 from changeover.kube.client import Call
 from changeover.objects import label
 from tests.harness import eventually, run
+from tests.manual import code_blocks
 
 
 class Repository:
@@ -96,8 +95,8 @@ class Tool:
         await self.env.until(target, lambda s: s.target["metadata"]["labels"]["commit"] == mark)
 
     async def add_documented_rule(self):
-        blocks = re.findall(r"^```yaml\n(.*?)^```", Path("docs/gitops.md").read_text(), re.DOTALL | re.MULTILINE)
-        (rule,) = (block for block in map(yaml.safe_load, blocks) if block.get("kind") == self.kind)
+        shown = [yaml.safe_load(block.text) for block in code_blocks("docs/gitops.md") if block.language == "yaml"]
+        (rule,) = (obj for obj in shown if obj.get("kind") == self.kind)
         await self.env.patch_path(self.made[-1], {"spec": rule["spec"]})
 
     async def remove(self):

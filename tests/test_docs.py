@@ -11,6 +11,7 @@ import yaml
 
 from changeover.cli import reference
 from tests.harness import eventually, run
+from tests.manual import code_blocks
 
 pytestmark = pytest.mark.local_only
 
@@ -18,11 +19,10 @@ BIN = Path(sys.prefix) / "user" / "bin"
 """Only the product, on the latest Python. `make test` installs it."""
 TUTORIAL = Path("docs/tutorial.md")
 PAGES = sorted([*Path().glob("*.md"), *Path("docs").glob("*.md")])
-BLOCK = re.compile(r"^(?:<!-- from (\S+) -->\n)?```(\w+)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 def commands(page):
-    for source, language, text in BLOCK.findall(page.read_text()):
+    for source, language, text in code_blocks(page):
         if language == "console":
             yield from (line[2:] for line in text.splitlines() if line.startswith("$ "))
         elif language == "python" and not source:
@@ -51,7 +51,7 @@ def steady_lines(text):
 
 
 async def test_the_tutorial_prints_what_it_shows(tmp_path):
-    blocks = [text for _, language, text in BLOCK.findall(TUTORIAL.read_text()) if language == "console"]
+    blocks = [text for _, language, text in code_blocks(TUTORIAL) if language == "console"]
     shown = [line for line in "".join(blocks).splitlines() if not line.startswith("$ ") and line != "..."]
     variables = {"XDG_STATE_HOME": str(tmp_path), "PATH": f"{BIN}:{os.environ['PATH']}"}
     try:
@@ -67,7 +67,7 @@ async def test_the_tutorial_prints_what_it_shows(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=str)
 def test_a_pages_excerpts_yaml_and_links_are_true(page):
-    for source, language, text in BLOCK.findall(page.read_text()):
+    for source, language, text in code_blocks(page):
         assert not source or text in Path(source).read_text()
         assert language != "yaml" or isinstance(yaml.safe_load(text), dict)
     for link, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):

@@ -415,7 +415,10 @@ async def assert_counted(agent, port):
 
 @pytest.fixture
 def port():
-    """Bound but not listening, so that only a program that asks for this very port can get it."""
+    """Bound but not listening, so that only a program that asks for this very port can get it.
+
+    `free_ports` reserves a port for a minute, and Serve can take longer than that to start.
+    """
     with socket.socket() as reserved:
         reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         reserved.bind(("127.0.0.1", 0))
