@@ -92,6 +92,16 @@ async def test_a_watch_that_expires_or_goes_silent_is_replaced(env, monkeypatch,
         assert await waiting is None
 
 
+async def test_the_kernel_ends_a_watch_within_a_minute_of_its_connection_dying(env):
+    call = Call("GET", await env.kube.path(Query("ConfigMap", env.ns)), params={"watch": "1"})
+    async with env.kube._open(call) as response:
+        sock = response.connection.transport.get_extra_info("socket")
+        options = socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL, socket.TCP_KEEPCNT
+        idle, interval, probes = (sock.getsockopt(socket.IPPROTO_TCP, option) for option in options)
+        assert sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE)
+        assert idle + interval * probes <= 60
+
+
 def drop_incoming_packets(sock):
     """As a dead network would, with a socket filter, which needs no root."""
     so_attach_filter, bpf_return = 26, 6
