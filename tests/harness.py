@@ -157,7 +157,10 @@ class Env:
     # Objects
 
     async def add(self, obj, wait=True):
-        target = ref(await self.kube.create(obj))
+        if obj["kind"] == "TrainJob":  # Trainer's webhook looks for the runtime in a cache, which may lag
+            target = ref(await eventually(lambda: self.kube.create(obj), timeout=10))
+        else:
+            target = ref(await self.kube.create(obj))
         if wait:
             await self.running(target)
         return target
