@@ -9,6 +9,10 @@ JOB_UID = "kueue.x-k8s.io/job-uid"
 _PREBUILT = "kueue.x-k8s.io/prebuilt-workload-name"
 
 
+class NoWorkloadYet(Refused):
+    """Kueue may be about to make one: for a new job, or in place of that of a job which has drifted."""
+
+
 def query(target: Obj) -> Query:
     if prebuilt := label(target, _PREBUILT) or dig(target, "metadata", "annotations", _PREBUILT):
         return Query("Workload", namespace(target), prebuilt)
@@ -59,7 +63,7 @@ def check(s: Snapshot, *, failed: bool = False) -> None:
             "ask again once Kueue has admitted the new size, or scale it back"
         )
     if between(s) and not failed and not (spec_suspend(s.target) and s.pods):
-        raise Refused(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
+        raise NoWorkloadYet(f"it is labelled for Kueue and has no Workload yet; try again, or remove {QUEUE}")
 
 
 def check_start(s: Snapshot) -> None:

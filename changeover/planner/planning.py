@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from datetime import datetime, timedelta
 
 from changeover import manifests
@@ -17,11 +18,11 @@ from changeover.api.requests import (
     StopRequest,
     Suspend,
 )
-from changeover.kinds import Snapshot, pods, ray
+from changeover.kinds import Snapshot, kueue, pods, ray
 from changeover.kube import secrets
 from changeover.kube.client import ApiError, Call, Kube
-from changeover.kube.snapshot import snapshot
-from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, uid
+from changeover.kube.snapshot import find, snapshot
+from changeover.objects import Obj, Query, controller, dig, label, merge_patch, name, namespace, ref, uid
 from changeover.planner import stepping
 from changeover.plans import rollout, spelling
 from changeover.plans.evacuation import pods_on
@@ -32,6 +33,8 @@ from changeover.ray.dashboard import Ray, ask_serve
 from changeover.records import Plan
 from changeover.words import some
 
+WORKLOAD_SECONDS = 5.0
+"""How long a plan waits for Kueue to make a Workload that is missing."""
 _NO_NOTICE = "so the work cannot be given notice; to go ahead without that, use --no-checkpoint"
 # Routers whose objects we do not read: if one is installed, we cannot tell what points at a Service.
 _OTHER_ROUTERS = (
@@ -51,6 +54,18 @@ _OTHER_ROUTERS = (
 
 async def make_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datetime) -> tuple[Plan, Snapshot]:
     request = await secrets.unstage(kube, request)
+    deadline = time.monotonic() + WORKLOAD_SECONDS
+    while True:
+        try:
+            return await _look_and_plan(kube, target, request, when)
+        except kueue.NoWorkloadYet:
+            if time.monotonic() > deadline:
+                raise
+        await asyncio.sleep(0.5)
+        target = await find(kube, ref(target), namespace(target), uid(target))
+
+
+async def _look_and_plan(kube: Kube, target: Obj, request: ObjectRequest, when: datetime) -> tuple[Plan, Snapshot]:
     s = await snapshot(kube, target, references=type(request) is not Suspend)
     serves = target["kind"] == "RayService"
     if isinstance(request, Guard):

@@ -91,3 +91,24 @@ async def test_a_drifted_job_whose_workload_kueue_has_deleted_is_suspended_and_s
     assert await env.none("Pod") and not kueue.active((await env.look(target)).workload)
     await env.do(Resume, target)
     assert {pod["spec"]["containers"][0]["image"] for pod in await env.all("Pod")} == {env.samples.image}
+
+
+@pytest.mark.local_only
+async def test_a_suspend_waits_a_moment_for_a_workload_that_kueue_has_yet_to_make(env):
+    await env.add_queue(gpus=2)
+    async with env.operator_down():
+        target = await env.add(env.samples.jobset(queue="team"), wait=False)
+        suspending = await env.start(Suspend, target)
+        await eventually(lambda: env.all("Lease"))
+        await asyncio.sleep(0.5)  # until it has looked at the job
+
+    assert (await suspending.result()).outcome == "done"
+    assert await env.none("Pod") and not kueue.active((await env.look(target)).workload)
+
+
+@pytest.mark.local_only
+async def test_a_job_for_which_kueue_makes_no_workload_is_refused(env):
+    async with env.operator_down():
+        target = await env.add(env.samples.jobset(queue="team"), wait=False)
+        with pytest.raises(Refused, match="has no Workload"):
+            await env.do(Suspend, target)
