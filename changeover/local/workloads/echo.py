@@ -36,11 +36,12 @@ class Echo:
             yield VERSION
 
         self.requests += 1
+        number = self.requests  # others arrive while this one waits
         await asyncio.sleep(float(os.environ.get("DELAY_SECONDS", 0)))
         if seconds := int(request.query_params.get("stream", 0)):
             return StreamingResponse(ticks(seconds))
         busy = request.url.path == "/busy"
-        fails = self.broken or (FAIL_EVERY and self.requests % FAIL_EVERY == 0)
+        fails = self.broken or (FAIL_EVERY and number % FAIL_EVERY == 0)
         return PlainTextResponse(VERSION, 500 if fails else 503 if busy else 200)
 
 

@@ -1,0 +1,15 @@
+import asyncio
+
+from starlette.requests import Request
+
+from changeover.local.workloads import echo
+
+
+async def test_one_request_in_every_so_many_fails_even_when_they_overlap(monkeypatch):
+    monkeypatch.setattr(echo, "FAIL_EVERY", 5)
+    monkeypatch.setenv("DELAY_SECONDS", "0.01")
+    replica, request = echo.Echo(), Request({"type": "http", "path": "/", "query_string": b"", "headers": []})
+
+    responses = await asyncio.gather(*(replica(request) for _ in range(10)))
+
+    assert [response.status_code for response in responses] == [200, 200, 200, 200, 500] * 2
