@@ -2,10 +2,10 @@ import asyncio
 
 from starlette.requests import Request
 
-from changeover.local.workloads import echo
-
 
 async def test_one_request_in_every_so_many_fails_even_when_they_overlap(monkeypatch):
+    from changeover.local.workloads import echo  # at the top, every pytest worker would spend seconds importing Serve
+
     monkeypatch.setattr(echo, "FAIL_EVERY", 5)
     monkeypatch.setenv("DELAY_SECONDS", "0.01")
     replica, request = echo.Echo(), Request({"type": "http", "path": "/", "query_string": b"", "headers": []})
