@@ -419,6 +419,9 @@ async def _clean_up(env):
             await kube.edit(
                 query(obj), uid(obj), lambda o: {"metadata": {"finalizers": None}} if finalizers(o) else None
             )
+    # The API server looks through every ClusterRoleBinding for each request, so those left behind slow all later tests.
+    for kind in ("clusterroles", "clusterrolebindings"):
+        await kube.write(Call("DELETE", f"{RBAC}/{kind}/{env.ns}"))
     if not env.real:  # deleting a namespace costs more than most tests, and the stack is thrown away
         return
     for node in await kube.list(Query("Node", labels=f"pool={env.ns}")):
@@ -426,8 +429,6 @@ async def _clean_up(env):
     for kind in ("Namespace", "ClusterQueue", "ResourceFlavor"):
         for obj in await kube.list(Query(kind, name=env.ns)):
             await kube.delete(query(obj), uid(obj))
-    for kind in ("clusterroles", "clusterrolebindings"):
-        await kube.write(Call("DELETE", f"{RBAC}/{kind}/{env.ns}"))
 
 
 @asynccontextmanager

@@ -141,7 +141,8 @@ class Network:
             async def handle(request: web.BaseRequest) -> web.StreamResponse:
                 if port == str(KUBELET_PORT):
                     return await kubelet.logs(self.world, request)
-                pod = next((o for o in self.world.objects.values() if dig(o, "status", "podIP") == address), None)
+                pods = (obj for key, obj in self.world.objects.items() if key.kind == "Pod")
+                pod = next((obj for obj in pods if dig(obj, "status", "podIP") == address), None)
                 if pod and port == label(pod, BLOCKED_PORT):
                     writer.transport.abort()
                 if not pod or pod_ended(pod) or port == label(pod, BLOCKED_PORT):
