@@ -36,7 +36,7 @@ async def run(servers, path, *faults):
 
         reviving = asyncio.create_task(revive())
         try:
-            async with asyncio.timeout(240):
+            async with asyncio.timeout(600):  # beside other paths, a rollout in steps can take four minutes
                 state = await walk(env, path, arm)
         except TimeoutError:
             raise AssertionError(f"it never ended: {(await env.cli('doctor')).out}") from None
