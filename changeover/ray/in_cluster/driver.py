@@ -24,6 +24,7 @@ from .processes import (
     exit_status,
     find_trainers,
     find_wrappers,
+    freeze,
     has_ended,
     is_exiting,
     job_processes,
@@ -137,13 +138,13 @@ class Driver:
     def freeze_wrappers(self) -> None:
         """Keeps a wrapper's next command from running, and leaves each trainer's exit status for us to read."""
         self.popen.poll = lambda: None  # type: ignore[method-assign]
-        send(signal.SIGSTOP, self.wrappers)
+        freeze(self.wrappers)
 
     def send_signal(self, even_while_saving: bool) -> None:
         """Does nothing if a save has just begun. The trainers stand still meanwhile, so none can begin unseen."""
         self._find_processes()
         self.freeze_wrappers()
-        send(signal.SIGSTOP, self.trainers)
+        freeze(self.trainers)
         if even_while_saving or not where(writes_a_checkpoint, self.trainers):
             self.signalled_at, self.offset_at_signal = time.time(), os.path.getsize(self.log.path)
             if not self.supervisor._stop_event.is_set():  # or else Ray has signalled them
@@ -176,7 +177,7 @@ class Driver:
                 self.statuses[trainer.pid] = exit_status(trainer)
         logged = bool(self.log.times) and self.log.times[-1] > self.signalled_at
         if logged and not writing:  # some handlers save, and then carry on
-            send(signal.SIGSTOP, self.trainers)
+            freeze(self.trainers)
             if not where(writes_a_checkpoint, self.trainers):
                 return {"outcome": "stored", "age": 0, "loss": 0}
             send(signal.SIGCONT, self.trainers)
@@ -198,7 +199,7 @@ class Driver:
         if not where(is_exiting, (trainer for trainer in self.trainers if trainer.pid not in self.statuses)):
             send(signal.SIGCONT, launchers)
             time.sleep(LAUNCHER_POLL / 4 if launchers else 0)
-            send(signal.SIGSTOP, launchers)
+            freeze(launchers)
         self.launcher_ran_at = time.time()
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import os
 import re
 import signal
+import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -29,6 +30,9 @@ CHECKPOINT_FILE = re.compile(
     r"\.(pt|pth|ckpt|safetensors|distcp|pkl|npz|keras|msgpack)(\.\w+)?$"
     r"|/checkpoint[-_]\d+/|(ckpt|checkpoint|model)[^/.]*(\.(bin|h5|tmp))?$"
 )
+TIME_TO_FREEZE = 2.0
+"""A process that waits for a hung disk, or that we may not signal, is waited for no longer than this."""
+_STANDS_STILL = (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP, psutil.STATUS_ZOMBIE)
 _FORKED_WITHOUT_EXEC, _EXITING = 0x40, 0x4
 
 
@@ -160,3 +164,22 @@ def exit_status(zombie: Process) -> int | None:
 
 def send(number: signal.Signals, processes: Iterable[Process]) -> None:
     where(lambda process: process.send_signal(number), processes)
+
+
+def freeze(processes: list[Process]) -> None:
+    """Sends SIGSTOP, and waits for it to take effect.
+
+    A thread stops only as it leaves the kernel. Until then it can still open a file, or collect a child's exit status.
+    """
+    send(signal.SIGSTOP, processes)
+    deadline = time.monotonic() + TIME_TO_FREEZE
+    while where(_has_a_running_thread, processes) and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
+def _has_a_running_thread(process: Process) -> bool:
+    for thread in process.threads():
+        with suppress(psutil.NoSuchProcess):
+            if Process(thread.id).status() not in _STANDS_STILL:
+                return True
+    return False
