@@ -1,6 +1,7 @@
-"""Freezing a job's processes, with real ones."""
+"""Freezing and signalling a job's processes, with real ones."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -66,3 +67,34 @@ def test_freeze_gives_up_on_a_process_that_cannot_stop(slow_to_stop, monkeypatch
     processes.freeze([process])
 
     assert states(process) != {psutil.STATUS_STOPPED}
+
+
+HANDLES_IT = """
+signal.signal(signal.SIGTERM, lambda *_: os._exit(0))
+for _ in range(20):
+    threading.Thread(target=time.sleep, args=[600]).start()
+"""
+WAITS_IN_ANOTHER_THREAD = """
+signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+threading.Thread(target=lambda: signal.sigwait([signal.SIGTERM]) and os._exit(0)).start()
+"""
+
+
+@pytest.mark.parametrize("setup", [HANDLES_IT, WAITS_IN_ANOTHER_THREAD], ids=["a handler", "sigwait"])
+def test_a_frozen_process_answers_its_signal_though_its_main_thread_sleeps(setup):
+    script = f"import os, signal, threading, time\n{setup}\nprint(flush=True)\ntime.sleep(600)"
+    for _ in range(15):  # which thread wakes first is chance
+        with subprocess.Popen([sys.executable, "-c", script], stdout=subprocess.PIPE) as popen:
+            popen.stdout.readline()
+            trainers = [psutil.Process(popen.pid)]
+            while states(trainers[0]) != {psutil.STATUS_SLEEPING}:  # Python can miss any signal on its way into sleep
+                time.sleep(0.01)
+            processes.freeze(trainers)
+
+            processes.send_to_main_threads(signal.SIGTERM, trainers)
+            processes.send(signal.SIGCONT, trainers)
+
+            try:
+                assert popen.wait(timeout=20) == 0
+            finally:
+                popen.kill()

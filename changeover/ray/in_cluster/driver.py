@@ -30,6 +30,7 @@ from .processes import (
     job_processes,
     program,
     send,
+    send_to_main_threads,
     serves_a_port,
     where,
     writes_a_checkpoint,
@@ -148,7 +149,7 @@ class Driver:
         if even_while_saving or not where(writes_a_checkpoint, self.trainers):
             self.signalled_at, self.offset_at_signal = time.time(), os.path.getsize(self.log.path)
             if not self.supervisor._stop_event.is_set():  # or else Ray has signalled them
-                send(signal.Signals[self.facts["signal"]], self.trainers)
+                send_to_main_threads(signal.Signals[self.facts["signal"]], self.trainers)
         send(signal.SIGCONT, self.trainers)
 
     def ending(self, is_train: bool) -> Facts | None:

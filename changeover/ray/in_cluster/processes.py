@@ -6,6 +6,7 @@ Everything else is a helper, such as a DataLoader's worker or `tee`, and is left
 
 from __future__ import annotations
 
+import ctypes
 import os
 import re
 import signal
@@ -164,6 +165,22 @@ def exit_status(zombie: Process) -> int | None:
 
 def send(number: signal.Signals, processes: Iterable[Process]) -> None:
     where(lambda process: process.send_signal(number), processes)
+
+
+def send_to_main_threads(number: signal.Signals, processes: Iterable[Process]) -> None:
+    """For frozen processes, whose signal would otherwise go to whichever thread wakes first.
+
+    Python runs a handler only in the main thread, which sleeps on through a signal that another thread takes.
+    """
+    tgkill = getattr(ctypes.CDLL(None), "tgkill", None)  # glibc has it from 2.30
+
+    def send_to_one(process: Process) -> None:
+        if tgkill and not _in_mask(Path(f"/proc/{process.pid}/status"), "SigBlk", number):
+            tgkill(process.pid, process.pid, number)
+        else:
+            process.send_signal(number)
+
+    where(send_to_one, where(Process.is_running, processes))
 
 
 def freeze(processes: list[Process]) -> None:
