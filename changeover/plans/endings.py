@@ -18,6 +18,7 @@ _TORCHRUN_SIGNALS = re.compile(r"(?:Sending process \d+ closing signal|Closing p
 _TORCHRUN_KILLS = "forcefully exiting via"
 _TORCHRUN_LINE = re.compile(r"\[?[IWE]\d{4} [\d:.]+ ")
 _LIGHTNING_STOPS, _LIGHTNING_SAVED = "] Received SIGTERM: ", "saved checkpoint to"
+_RAY_HANDLES, _SIGABRT = "*** SIGTERM received at time=", 6
 _KILLED, _TERMINATED = 128 + 9, 128 + 15
 
 
@@ -60,6 +61,8 @@ def of_trainers(statuses: list[int | None], signal: int, output: str, saw_save: 
         if status == -signal and saw_save:  # the handler saved, and then let the signal take its course
             return Ending("exited")
         if status in (-signal, signal):  # the second is the handler that ray.init() sets, which only exits
+            return Ending("unhandled")
+        if status == -_SIGABRT and _RAY_HANDLES in output:  # that handler aborts a process that is slow to exit
             return Ending("unhandled")
         if status in (0, 128 + signal):
             return _clean_exit(output, saw_save)

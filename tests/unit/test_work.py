@@ -120,6 +120,8 @@ def test_under_torchrun_only_the_log_is_evidence(after, outcome):
         ([0, 1], "ValueError: x", False, "crashed"),
         ([-9], "", False, "crashed"),
         ([-15], "", False, "unhandled"),
+        ([-6], "*** SIGTERM received at time=1799470241 on cpu 1 ***", False, "unhandled"),
+        ([-6], "", False, "crashed"),
         ([-15], "", True, "exited"),
         ([143], "", False, "exited"),
         ([None], "", False, "unknown"),
