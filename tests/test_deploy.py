@@ -31,7 +31,7 @@ async def render(*settings, namespace="ops"):
         *values,
     )
     assert ran.status == 0, ran.err
-    return list(filter(None, yaml.safe_load_all(ran.out)))
+    return list(filter(None, yaml.load_all(ran.out, yaml.CSafeLoader)))
 
 
 def granted(role):

@@ -110,6 +110,7 @@ async def test_a_user_who_gains_an_as_does_not_get_the_worker_that_had_none(env,
 
 
 @pytest.mark.parametrize("choice", ["$AWS_PROFILE", "$(cat account)"])
+@pytest.mark.sampled("$(cat account)")
 async def test_a_plugin_that_now_signs_in_as_someone_else_is_followed(env, embedded, tmp_path, choice):
     target, files = await env.add_kind("jobset"), Files(env, tmp_path)
     accounts = f"/api/v1/namespaces/{env.ns}/serviceaccounts"

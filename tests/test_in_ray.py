@@ -114,7 +114,7 @@ if __name__ == "__main__":  # from Python 3.14 on, the loader's workers import t
     ],
     ids=["alone", "in a pipeline", "torchrun"],
 )
-@pytest.mark.sampled("alone", "torchrun")
+@pytest.mark.sampled("torchrun")
 async def test_the_signal_reaches_the_trainer_and_neither_its_loader_nor_its_wrapper(
     cluster, tmp_path, command, launcher, ranks
 ):
@@ -147,6 +147,7 @@ LOOP = "print('training', flush=True)\nwhile True: time.sleep(0.1)"
     ],
     ids=["no handler", "only Ray's handler", "a handler that raises", "Slurm's signal"],
 )
+@pytest.mark.sampled("only Ray's handler", "Slurm's signal")
 async def test_the_ways_to_end_are_told_apart(cluster, tmp_path, setup, signal, outcome, detail):
     path = script(tmp_path, f"import signal, sys, time\n{setup}\n{LOOP}")
     async with suspending(cluster, f"python {path}", "training", signal=signal) as job:

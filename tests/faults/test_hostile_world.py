@@ -201,6 +201,7 @@ async def test_a_withdrawn_permission_is_named_and_the_suspend_ends_when_it_is_b
 
 
 @pytest.mark.parametrize("kind", ["rayjob", "rayservice"])
+@pytest.mark.sampled("rayjob")
 async def test_an_object_that_is_deleted_and_made_again_is_left_alone(env, kind):
     target = await env.add_kind(kind, SAVE_SECONDS="3")
     handle = await (
@@ -240,7 +241,7 @@ async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
 
 
 @pytest.mark.parametrize("path", ["suspend rayjob", "restart trainjob", "resume rayjob under kueue", "rollout"])
-@pytest.mark.sampled("suspend rayjob", "restart trainjob")
+@pytest.mark.sampled("suspend rayjob")
 async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers, path):
     """Past the commit point a denial is retried. Before it, the operation fails and everything is as it was."""
 

@@ -43,6 +43,7 @@ async def test_suspend_ends_every_pod_and_resume_puts_everything_back(env, kind)
 
 
 @each_kind
+@pytest.mark.sampled("rayjob", "raycluster", "job")
 async def test_restart_replaces_every_pod(env, kind):
     target = await env.add_kind(kind)
     old = {uid(pod) for pod in (await env.look(target)).pods}
@@ -59,6 +60,7 @@ async def test_restart_replaces_every_pod(env, kind):
 
 
 @each_kind
+@pytest.mark.sampled("rayjob")
 async def test_a_missing_object_is_refused(env, kind):
     with pytest.raises(Refused, match=f"{kind}/absent: there is no such object"):
         await env.do(Suspend, f"{kind}/absent")

@@ -129,6 +129,7 @@ async def test_a_large_fleet_continues_as_new_and_reports_every_object(env):
 @pytest.mark.parametrize(
     ("max_failures", "unlisted", "done"), [(None, {"done": 5}, 5), (1, {"done": 2, "not started": 3}, 2)]
 )
+@pytest.mark.sampled("1-unlisted1-2")
 async def test_a_fleet_of_several_pages_counts_every_object_and_lists_the_failures(
     env, monkeypatch, max_failures, unlisted, done
 ):

@@ -68,6 +68,7 @@ async def test_a_restart_that_lost_work_runs_again_and_is_still_forced(env):
 
 
 @pytest.mark.parametrize("words", [["--max-loss", "any"], ["--no-checkpoint"]])
+@pytest.mark.sampled("words0")
 async def test_a_loss_that_was_accepted_exits_0_however_the_process_ends(env, words):
     assert (await env.cli("suspend", await add_jobset(env, EXIT_STATUS="143"), *words)).status == 0
 

@@ -185,6 +185,7 @@ async def test_in_a_pool_a_job_moves_once_by_the_deadline_and_a_terminated_evacu
 
 
 @pytest.mark.parametrize("queue", [None, "team"])
+@pytest.mark.sampled("team")
 async def test_kubectl_drain_finishes_by_itself_and_no_guarded_job_loses_a_step(env, queue):
     doomed, other = await env.add_pool(3, 3)
     await env.kube.create(env.samples.runtime())

@@ -49,6 +49,7 @@ async def test_a_job_resumes_from_the_step_that_it_saved_though_the_worker_is_ki
         ("InteractiveMode", True),
     ],
 )
+@pytest.mark.sampled("SidecarMode-True")
 async def test_every_submission_mode_saves_and_resumes(env, mode, token):
     env.samples = type(env.samples)(env.ns, env.samples.image, token and env.samples.token_auth)
     target = await add_job(env, submissionMode=mode)

@@ -92,6 +92,7 @@ async def choose(env, target, choice):
 
 
 @pytest.mark.parametrize("kind", ["rayjob", "jobset", "trainjob"])
+@pytest.mark.sampled("jobset")
 async def test_only_restart_by_name_runs_a_failed_job_again(env, kind):
     target = await add_failed(env, kind)
     before, old = await env.get(target), set(map(uid, await env.all("Pod")))
@@ -122,6 +123,7 @@ async def test_only_restart_by_name_runs_a_failed_job_again(env, kind):
 @pytest.mark.parametrize(
     ("kind", "drift"), [("rayjob", False), ("jobset", False), ("trainjob", False), ("trainjob", True)]
 )
+@pytest.mark.sampled("rayjob-False", "trainjob-True")
 async def test_under_kueue_a_failed_job_queues_again_and_has_no_pod_until_it_has_quota(env, kind, drift):
     await env.add_queue(gpus=2)
     target = await add_failed(env, kind, "team", **({"submissionMode": "HTTPMode"} if kind == "rayjob" else {}))
@@ -206,6 +208,7 @@ async def test_a_job_that_succeeded_is_not_restarted(env):
 
 @pytest.mark.parametrize("models", [[Restart], [Suspend, Resume]], ids=["restart", "resume"])
 @pytest.mark.parametrize("queue", [None, "team"])
+@pytest.mark.sampled("None-restart", "team-resume")
 async def test_every_rank_of_a_trainjob_comes_back(env, models, queue):
     if queue:
         await env.add_queue(gpus=2)
@@ -220,6 +223,7 @@ async def test_every_rank_of_a_trainjob_comes_back(env, models, queue):
 
 @pytest.mark.parametrize("choice", ["rerun", "keep"])
 @pytest.mark.parametrize("replicas", [1, 2], ids=["one job", "a job for each"])
+@pytest.mark.sampled("a job for each-keep", "one job-rerun")
 async def test_a_jobset_that_may_be_ranks_or_shards_is_not_started_until_its_owner_says_which(env, replicas, choice):
     await env.add_queue(gpus=2)
     size = 2 // replicas

@@ -163,6 +163,7 @@ async def test_after_going_back_in_place_the_old_application_answers_at_once(env
     [version("v2"), json.dumps({"spec": {"serveConfigV2": RENAMED.replace("echo:", "no:")}})],
     ids=["new cluster", "in place"],
 )
+@pytest.mark.sampled("new cluster")
 async def test_a_service_whose_old_applications_do_not_run_is_not_said_to_be_back(env, change):
     target, _, old = await add_service(env)
     bad = {"serveConfigV2": serve_config({"num_replicas": 1}, "missing:app")}

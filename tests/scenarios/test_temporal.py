@@ -37,6 +37,7 @@ async def reset(env, handle, to_task):
 
 
 @pytest.mark.parametrize("to_task", [0, 1, -1])
+@pytest.mark.sampled("1")
 async def test_a_suspend_that_is_reset_while_the_job_saves_still_ends_with_its_checkpoint(env, to_task):
     target = await env.add_kind("rayjob", SAVE_SECONDS="3")
     handle = await env.start(Suspend, target)

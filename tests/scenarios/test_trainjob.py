@@ -18,6 +18,7 @@ def placement(manager, **pod_spec):
 
 @pytest.mark.parametrize("queue", [None, "team"])
 @pytest.mark.parametrize("edit", ["image", "env"])
+@pytest.mark.sampled("env-None", "image-team")
 async def test_after_its_runtime_is_edited_a_trainjob_keeps_its_own_images(env, edit, queue):
     if queue:
         await env.add_queue(gpus=2)
