@@ -74,9 +74,6 @@ async def _head():
             "TMPDIR": name,  # Tune keeps its locks there, in a folder that only its first user can write to
             "RAY_TRAIN_V2_ENABLED": "1",
             "RAY_DEDUP_LOGS": "0",
-            # Ray would start a worker for each CPU, and again for each job, though few of these jobs need one.
-            "RAY_enable_worker_prestart": "0",
-            "RAY_prestart_worker_first_driver": "0",
         }
         command = [str(RAY_BIN / "ray"), "start", "--head", "--block", "--node-ip-address=127.0.0.1", "--num-cpus=4"]
         command += [f"--port={gcs}", f"--dashboard-port={dashboard}", f"--dashboard-agent-listen-port={agent}"]

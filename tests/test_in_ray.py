@@ -147,7 +147,7 @@ LOOP = "print('training', flush=True)\nwhile True: time.sleep(0.1)"
     ],
     ids=["no handler", "only Ray's handler", "a handler that raises", "Slurm's signal"],
 )
-@pytest.mark.sampled("only Ray's handler", "Slurm's signal")
+@pytest.mark.sampled("only Ray's handler")
 async def test_the_ways_to_end_are_told_apart(cluster, tmp_path, setup, signal, outcome, detail):
     path = script(tmp_path, f"import signal, sys, time\n{setup}\n{LOOP}")
     async with suspending(cluster, f"python {path}", "training", signal=signal) as job:
@@ -209,6 +209,7 @@ async def test_an_agent_that_is_stopped_is_started_again_and_signals_only_once(c
         assert await signals() == 1
 
 
+@pytest.mark.exhaustive
 async def test_a_job_that_ray_is_stopping_already_is_waited_for_and_not_signalled_again(cluster, tmp_path):
     count = "signal.signal(15, lambda *_: print('signalled', flush=True))"
     loop = f"print('training', flush=True)\nwhile not os.path.exists('{tmp_path}/exit'): time.sleep(0.1)"
@@ -376,6 +377,7 @@ async def test_train_runs_inside_tune_lose_no_step_though_they_upload_in_the_bac
             assert latest.read_text() == (tmp_path / f"step-{upload}").read_text()
 
 
+@pytest.mark.exhaustive
 async def test_tune_gets_the_signal_on_which_it_saves_and_its_trials_resume_where_they_were(cluster, tmp_path):
     entrypoint = f"python {EXAMPLES}/tune_sweep.py {tmp_path}"
     async with suspending(cluster, entrypoint, "trial 1 finished step 2") as job:

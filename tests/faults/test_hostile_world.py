@@ -221,7 +221,7 @@ async def test_an_object_that_is_deleted_and_made_again_is_left_alone(env, kind)
 
 
 @pytest.mark.parametrize("kind", ["rayjob", "rayservice"])
-@pytest.mark.sampled("rayjob")
+@pytest.mark.exhaustive
 async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
     env.kill_worker()
     (env.folder / "worker").write_text((env.folder / "user").read_text())  # its own account goes with the namespace
@@ -241,7 +241,7 @@ async def test_no_hold_keeps_a_namespace_from_being_deleted(env, kind):
 
 
 @pytest.mark.parametrize("path", ["suspend rayjob", "restart trainjob", "resume rayjob under kueue", "rollout"])
-@pytest.mark.sampled("suspend rayjob")
+@pytest.mark.exhaustive
 async def test_a_denied_write_ends_the_operation_cleanly_or_is_outlasted(servers, path):
     """Past the commit point a denial is retried. Before it, the operation fails and everything is as it was."""
 
@@ -293,6 +293,7 @@ async def test_a_worker_with_a_sliver_of_a_core_is_slow_but_gets_there(env):
     assert await env.none("Pod") and await env.holds() == []
 
 
+@pytest.mark.exhaustive
 async def test_a_rollout_outlasts_an_operator_that_is_down_and_can_go_back_without_it(env):
     target, spec, old = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), pause=True)

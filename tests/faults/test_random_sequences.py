@@ -100,7 +100,7 @@ async def play(servers, kind, moves):
 
 
 @pytest.mark.parametrize("kind", MOVES)
-@pytest.mark.sampled("rayjob", "trainjob")
+@pytest.mark.sampled("trainjob")
 def test_any_sequence_ends_well(servers, kind):
     move = st.tuples(st.sampled_from(MOVES[kind]), st.sampled_from([0, 0.1, 0.4, 1.5]))
 

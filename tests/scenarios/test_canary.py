@@ -73,6 +73,7 @@ async def test_a_quiet_service_goes_on_unless_proof_was_asked_for_and_then_takes
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_with_no_canary_the_versions_never_serve_together_and_the_drain_still_judges(env):
     target, spec, old = await add_service(env)
     async with env.load(target):
@@ -94,6 +95,7 @@ async def test_a_change_in_place_is_judged_against_the_requests_before_it(env):
 
 
 @pytest.mark.own_worker
+@pytest.mark.exhaustive
 async def test_release_ends_a_canary_whose_worker_has_gone_and_loses_no_request(env):
     target, spec, old = await add_service(env)
     async with env.load(target) as answers:
@@ -109,6 +111,7 @@ async def test_release_ends_a_canary_whose_worker_has_gone_and_loses_no_request(
     await env.assert_one_cluster(target, spec, old)
 
 
+@pytest.mark.exhaustive
 async def test_a_deployment_that_is_scaled_to_zero_must_prove_that_it_starts(env):
     idle = {"autoscaling_config": {"min_replicas": 0, "max_replicas": 2}}
     target, spec, old = await add_service(env, serveConfigV2=serve_config(idle))

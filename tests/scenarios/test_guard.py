@@ -212,7 +212,7 @@ async def test_a_release_that_the_canary_rejects_stays_out_with_no_worker_whatev
 
 
 @pytest.mark.parametrize("then", ["revert", "unlabel", "release"])
-@pytest.mark.sampled("revert")
+@pytest.mark.exhaustive
 async def test_a_failed_probe_is_a_rejection_that_says_what_to_do_and_ends_when_told(env, then):
     target = await add_service(env)
     old = rayservice.active(await env.get(target))

@@ -118,6 +118,7 @@ async def test_evacuate_moves_each_job_once_names_what_stays_and_leaves_the_node
     assert await where(env, large) == []
 
 
+@pytest.mark.exhaustive
 async def test_a_services_worker_moves_alone_and_its_head_takes_a_rollout(env):
     first, second = await env.add_pool(2, 2)
     target = await add_split_service(env, first, second)
@@ -143,6 +144,7 @@ async def deployed(env, target):
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_cancel_undoes_the_moves_and_uncordons_only_what_we_cordoned(env):
     first, second, theirs = await env.add_pool(2, 2, 0)
     await env.cordon(theirs)
@@ -162,6 +164,7 @@ async def test_a_cancel_undoes_the_moves_and_uncordons_only_what_we_cordoned(env
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_in_a_pool_a_job_moves_once_by_the_deadline_and_a_terminated_evacuation_is_uncordoned(env):
     first, second, third = await env.add_pool(1, 1, 1)
     job = env.samples.rayjob(workers=0)

@@ -214,6 +214,7 @@ async def test_a_worker_whose_clock_is_slow_leaves_the_pods_their_time_to_save(e
 
 
 @pytest.mark.own_worker
+@pytest.mark.exhaustive
 async def test_a_worker_whose_clock_is_fast_still_bakes(env):
     env.start_worker(skew=120)
     target = await env.add_kind("rayservice")

@@ -62,6 +62,7 @@ async def operations(env, target, count):
     return [entry.operation for entry in await env.history(target, count) if entry.outcome == "done"]
 
 
+@pytest.mark.exhaustive
 async def test_a_resume_halts_the_suspend_and_takes_each_job_as_that_lets_go_of_it(env, fire):
     done, slow, slower, not_begun = await add_fleet(env, 4)
     unblock_slow, unblock_slower = await block(env, slow), await block(env, slower)

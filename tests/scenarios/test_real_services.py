@@ -28,6 +28,7 @@ async def test_a_port_that_the_api_server_cannot_reach_is_refused_at_once_by_its
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_dashboard_that_cannot_be_read_for_part_of_the_bake_fails_no_release(env):
     target, _, _ = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), bake=3, probe="/", canary=False)

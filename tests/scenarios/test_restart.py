@@ -150,6 +150,7 @@ async def test_under_kueue_a_failed_job_queues_again_and_has_no_pod_until_it_has
     assert {pod["spec"]["containers"][0]["image"] for pod in s.pods} == {env.samples.image}
 
 
+@pytest.mark.exhaustive
 async def test_a_job_that_fails_again_is_reported_and_left_failed(env):
     target = await add_failed(env, "jobset")
     await env.do(Restart, target)

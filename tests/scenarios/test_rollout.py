@@ -173,6 +173,7 @@ async def test_while_endpointslices_are_held_back_nothing_is_deleted_and_no_succ
     assert await env.none("Pod", f"{ray.CLUSTER}={old}")
 
 
+@pytest.mark.exhaustive
 async def test_at_a_drain_timeout_that_the_user_set_the_result_says_what_was_cut(env):
     target, _, _ = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), pause=True, drain_timeout=9)
@@ -200,6 +201,7 @@ async def test_a_drain_that_cuts_requests_which_nobody_gave_up_exits_3(env):
     assert await stream != "v1"
 
 
+@pytest.mark.exhaustive
 async def test_an_autoscaled_deployment_has_its_replicas_at_the_switch(env):
     scaling = {"min_replicas": 1, "max_replicas": 5, "downscale_delay_s": 3600}
     target, spec, old = await add_service(env, serveConfigV2=serve_config({"autoscaling_config": scaling}))
@@ -261,7 +263,7 @@ async def test_suspending_a_service_lets_its_requests_finish(env):
 
 @pytest.mark.stops_operator
 @pytest.mark.parametrize("then", ["finish", "abort"])
-@pytest.mark.sampled("finish")
+@pytest.mark.exhaustive
 async def test_a_restarted_kuberay_neither_opens_the_gate_nor_deletes_the_old_cluster(env, then):
     target, spec, old = await add_service(env, rayClusterDeletionDelaySeconds=1)
     async with env.load(target) as answers:
@@ -333,6 +335,7 @@ async def test_after_an_abort_the_next_rollout_still_waits_for_requests(env):
 
 
 @pytest.mark.local_only
+@pytest.mark.exhaustive
 async def test_a_pause_has_a_deadline_and_a_users_delay_is_a_minimum(env):
     target, spec, old = await add_service(env, rayClusterDeletionDelaySeconds=8)
     with pytest.raises(Failed, match="nobody promoted it"):

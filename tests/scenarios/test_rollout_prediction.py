@@ -51,6 +51,7 @@ async def drifted(env):
     return target, s.target["spec"], old
 
 
+@pytest.mark.exhaustive
 async def test_the_file_that_made_a_service_changes_nothing_and_its_serve_config_changes_in_place(env):
     service = as_people_write_it(env)
     target = await env.add(service)
@@ -73,6 +74,7 @@ async def test_the_file_that_made_a_service_changes_nothing_and_its_serve_config
     await env.assert_one_cluster(target, made["spec"], rayservice.active(made))
 
 
+@pytest.mark.exhaustive
 async def test_a_spec_that_is_only_spelled_anew_during_a_rollout_is_still_ours(env):
     target, _, old = await add_service(env)
     handle = await env.start(Rollout, target, patch=version("v2"), pause=True)
@@ -163,7 +165,7 @@ async def test_after_going_back_in_place_the_old_application_answers_at_once(env
     [version("v2"), json.dumps({"spec": {"serveConfigV2": RENAMED.replace("echo:", "no:")}})],
     ids=["new cluster", "in place"],
 )
-@pytest.mark.sampled("new cluster")
+@pytest.mark.exhaustive
 async def test_a_service_whose_old_applications_do_not_run_is_not_said_to_be_back(env, change):
     target, _, old = await add_service(env)
     bad = {"serveConfigV2": serve_config({"num_replicas": 1}, "missing:app")}

@@ -133,6 +133,7 @@ async def test_with_no_flags_a_full_cluster_goes_on_in_steps_and_pauses_before_a
     assert set(answers) == {"v1", "v2"}
 
 
+@pytest.mark.exhaustive
 async def test_with_nothing_spare_it_names_the_flag_and_that_flag_loses_no_request(env):
     target = await add_service(env, spare=0)
     async with env.load(target) as answers:
@@ -330,7 +331,7 @@ async def test_a_spec_that_someone_reverts_ends_as_it_began(env):
 
 
 @pytest.mark.parametrize("change", ["image", "replicas"])
-@pytest.mark.sampled("image")
+@pytest.mark.exhaustive
 async def test_someone_elses_edit_stays_and_the_old_cluster_is_whole_again(env, change):
     target = await add_service(env, spare=0)
     old = rayservice.active(await env.get(target))
@@ -352,6 +353,7 @@ async def test_someone_elses_edit_stays_and_the_old_cluster_is_whole_again(env, 
 
 
 @pytest.mark.own_worker
+@pytest.mark.exhaustive
 async def test_with_our_worker_gone_both_versions_serve_on_until_release_goes_back(env):
     target = await add_service(env, spare=0)
     before = await shape(env, target)

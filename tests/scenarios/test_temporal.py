@@ -64,6 +64,7 @@ async def test_resetting_a_suspend_that_has_ended_leaves_the_next_run_alone(env)
     assert await env.holds() == []
 
 
+@pytest.mark.exhaustive
 async def test_a_rollout_that_is_reset_after_the_switch_goes_back_and_loses_no_request(env):
     target, spec, old = await add_service(env)
     async with env.load(target) as answers:
