@@ -24,7 +24,7 @@ from changeover import Changeover, Suspend
 from changeover.embedded import programs
 from changeover.kinds import Snapshot, kind_of
 from changeover.kube import kubeconfig
-from changeover.kube.client import Call, Kube
+from changeover.kube.client import ApiError, Call, Kube
 from changeover.kube.snapshot import find, snapshot
 from changeover.kube.view import Check, View
 from changeover.local.samples import Samples
@@ -32,6 +32,8 @@ from changeover.local.stack import ControlPlane
 from changeover.objects import Obj, Query, query, ref, uid
 
 COMMAND = str(Path(sys.executable).with_name("changeover"))
+# The webhooks of Trainer and Kueue look for a TrainJob's runtime in caches, which may not have a new one yet.
+RUNTIME_LAG_SECONDS = 10
 
 
 def arguments(description: str | None, rounds: int) -> argparse.ArgumentParser:
@@ -68,7 +70,14 @@ class Bench:
         return self.samples.namespace
 
     async def add(self, obj: Obj) -> str:
-        return ref(await self.kube.create(obj))
+        deadline = time.monotonic() + RUNTIME_LAG_SECONDS
+        while True:
+            try:
+                return ref(await self.kube.create(obj))
+            except ApiError:
+                if obj["kind"] != "TrainJob" or time.monotonic() > deadline:
+                    raise
+            await asyncio.sleep(0.2)
 
     async def patch(self, target: str, body: Obj) -> None:
         await self.kube.send_patch(await find(self.kube, target, self.namespace), body)
