@@ -8,6 +8,7 @@ import signal
 import socket
 import stat
 import sys
+import textwrap
 from contextlib import suppress
 
 import aiohttp
@@ -41,6 +42,26 @@ async def test_killing_the_command_stops_nothing_and_the_server_exits_when_idle(
     await eventually(lambda: not programs.is_held(embedded.home / "alive.lock"))
     with pytest.raises(ConnectionRefusedError):
         await asyncio.open_connection("127.0.0.1", port)
+
+
+async def test_the_server_stays_for_a_program_that_pauses_for_longer_than_its_idle_time(env, embedded):
+    program = textwrap.dedent("""
+        import asyncio, sys
+        from changeover import Changeover, Suspend
+
+        async def main():
+            changeover = await Changeover.connect()
+            await asyncio.sleep(5)
+            await changeover.run(Suspend(target=sys.argv[1]))
+
+        asyncio.run(main())
+    """)
+    variables = env.variables | embedded.variables | {"CHANGEOVER_IDLE_SECONDS": "1"}
+
+    ran = await run(sys.executable, "-c", program, await env.add_kind("jobset"), env=variables)
+
+    assert ran.status == 0, ran.err
+    assert await env.none("Pod")
 
 
 async def test_a_killed_server_carries_on_from_its_file_and_on_its_own_cluster(env, embedded):

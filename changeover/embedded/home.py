@@ -1,5 +1,7 @@
 """With no Temporal configured, one is started in the background: one per cluster and identity."""
 
+import fcntl
+import functools
 import hashlib
 import json
 import os
@@ -30,6 +32,12 @@ def _idle_seconds() -> float:
     raise Refused(f"CHANGEOVER_IDLE_SECONDS must be from 1 second to 7 days, such as 600 or 10m, not {text[:40]!r}")
 
 
+@functools.cache
+def _share_until_exit(lock: Path) -> None:
+    """Takes a shared lock, which the system releases when this process ends, however it ends."""
+    fcntl.flock(os.open(lock, os.O_RDWR | os.O_CREAT, 0o600), fcntl.LOCK_SH)
+
+
 class Home:
     """One embedded server's folder."""
 
@@ -39,6 +47,8 @@ class Home:
         self.alive = path / "alive.lock"
         self._door = path / "door.lock"
         """Held to start the server, to use it, and by the server to exit, so that none of these race."""
+        self._clients = path / "clients.lock"
+        """Shared by the running programs that were given the address. One may be waiting at a prompt, or asleep."""
 
     @classmethod
     def of(cls, cluster: Cluster) -> Self:
@@ -79,12 +89,13 @@ class Home:
             return 0
 
     def retire(self, idle_seconds: float) -> bool:
-        """Withdraws the address, unless a command has asked for it lately."""
+        """Withdraws the address, unless a program has asked for it lately, or has asked and is still running."""
         try:
             with FileLock(self._door, timeout=0):
-                if idle := time.time() - self.address.stat().st_mtime > idle_seconds:
-                    self.address.unlink()
-                return idle
+                if programs.is_held(self._clients) or time.time() - self.address.stat().st_mtime <= idle_seconds:
+                    return False
+                self.address.unlink()
+                return True
         except Timeout:
             return False
 
@@ -99,6 +110,7 @@ class Home:
                 if not (programs.is_held(self.alive) and self.address.exists()):
                     await self._start(cluster)
                 self.address.touch()
+                _share_until_exit(self._clients)
                 return dict(json.loads(self.address.read_text()))
 
     async def _start(self, cluster: Cluster) -> None:

@@ -136,7 +136,7 @@ def _last_line(log: Path) -> str:
 
 
 def is_held(lock: Path) -> bool:
-    """Whether a background process is alive. Unlike a process id, a lock cannot go stale."""
+    """Whether a process that took this lock is alive. Unlike a process id, a lock cannot go stale."""
     try:
         with FileLock(lock, timeout=0):
             return False
